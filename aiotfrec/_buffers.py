@@ -1,0 +1,66 @@
+"""Arrays on recycled memory. Page faults on fresh memory would cost up to half of the speed."""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ._ragged import Array
+
+_SMALLEST_BYTES = 64 * 1024  # malloc recycles smaller blocks well by itself.
+_IDLE_BYTES = 32 * 1024 * 1024
+
+
+class BufferPool:
+    """Hands out arrays, and takes their memory back when the last view of one is gone.
+
+    Nobody returns an array by hand, so memory that a caller, a tensor or an abandoned
+    read still refers to is never reused. Any thread may use the pool. It has no lock,
+    because memory comes back in the middle of whatever a thread is doing.
+    """
+
+    def __init__(self, turnover_bytes: int = 0) -> None:
+        """`turnover_bytes` come back all at once and are soon needed again, as a window's are."""
+        self._keep_bytes = _IDLE_BYTES + turnover_bytes
+        self._idle: dict[int, list[Array]] = {}
+        self._idle_bytes = 0
+        self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
+
+    def empty(self, shape: int | tuple[int, ...], dtype: Any = np.uint8) -> Array:
+        dtype = np.dtype(dtype)
+        count = shape if isinstance(shape, int) else math.prod(shape)
+        size = count * dtype.itemsize
+        if not _SMALLEST_BYTES <= size <= _IDLE_BYTES or dtype.hasobject:
+            return np.empty(shape, dtype)
+        memory = self._take(size)
+        # Going through a memoryview makes numpy treat `lease` as the base of all its views.
+        lease = np.frombuffer(memory.data, dtype, count)
+        watch = weakref.ref(lease, self._take_back)
+        self._lent[id(watch)] = watch, memory
+        return lease if isinstance(shape, int) else lease.reshape(shape)
+
+    def close(self) -> None:
+        """Free the idle memory, and let what is lent be freed as usual."""
+        self._lent.clear()
+        self._idle.clear()
+
+    def _take(self, size: int) -> Array:
+        step = 1 << (size.bit_length() - 5)  # Sixteen sizes for each doubling.
+        rounded = -(-size // step) * step
+        for candidate in (rounded, rounded + step, rounded + 2 * step):
+            try:
+                memory = self._idle[candidate].pop()
+            except (KeyError, IndexError):
+                continue
+            self._idle_bytes -= candidate
+            return memory
+        if self._idle_bytes + size > _IDLE_BYTES:  # Full of sizes that nobody wants.
+            self._idle, self._idle_bytes = {}, 0
+        return np.empty(rounded, np.uint8)
+
+    def _take_back(self, watch: weakref.ref[Array]) -> None:
+        entry = self._lent.pop(id(watch), None)
+        if entry and self._idle_bytes + len(entry[1]) <= self._keep_bytes:
+            self._idle_bytes += len(entry[1])
+            self._idle.setdefault(len(entry[1]), []).append(entry[1])

@@ -1,0 +1,186 @@
+"""How callers say what a record holds."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, TypeAlias
+
+import numpy as np
+
+BYTES = np.dtype(object)
+IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
+
+FeatureMap: TypeAlias = Mapping[str, Any]
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    """Turn a numpy, Python or TensorFlow type, or its name, into a dtype; bytes become `object`."""
+    given = dtype
+    if hasattr(dtype, "as_numpy_dtype"):  # tf.DType
+        dtype = dtype.as_numpy_dtype
+    if isinstance(dtype, str) and dtype in ("bytes", "string"):
+        return BYTES
+    try:
+        result: np.dtype[Any] | None = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        result = None
+    if result is None:
+        raise ValueError(f"{given!r} is not a dtype; use one of numpy's, or 'bytes'")
+    return BYTES if result.kind in "OSUT" else result
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype == BYTES:
+        return "bytes"
+    return dtype.name if dtype.isnative and dtype.kind != "V" else str(dtype)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        dimensions = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else [shape]
+        return tuple(-1 if size is None else operator.index(size) for size in dimensions)
+    except TypeError:
+        raise ValueError(f"a shape is a list of integers, such as [28, 28] or [], not {shape!r}") from None
+
+
+class FeatureBase:
+    """Features compare by value, and print as the call that makes them."""
+
+    def __post_init__(self) -> None:
+        for name, convert in (("shape", _as_shape), ("dtype", as_dtype)):
+            if name in vars(self):
+                object.__setattr__(self, name, convert(getattr(self, name)))
+
+    def __repr__(self) -> str:
+        arguments = []
+        for item in fields(self):  # type: ignore[arg-type]  # Every subclass is a dataclass.
+            value = getattr(self, item.name)
+            if isinstance(value, np.dtype):
+                value = dtype_name(value)
+            elif isinstance(value, np.ndarray | np.generic):
+                value = value.tolist()
+            elif item.name == "shape":
+                value = list(value)
+            if item.default is MISSING:
+                arguments.append(repr(value))
+            elif repr(value) != repr(item.default):
+                arguments.append(f"{item.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other) if isinstance(other, FeatureBase) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FixedLenFeature(FeatureBase):
+    """The same number of values in every record: an array `[batch, *shape]`.
+
+    A record that lacks the feature gets `default_value`, which is reshaped and never
+    broadcast. Without a default that record is an error.
+    """
+
+    shape: Any
+    dtype: Any
+    default_value: Any = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VarLenFeature(FeatureBase):
+    """Any number of values: a `Ragged`, or in `sequence_features` a `Ragged` of a `Ragged`."""
+
+    dtype: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FixedLenSequenceFeature(FeatureBase):
+    """Any number of steps of one shape: an array `[batch, steps, *shape]`, padded to the longest.
+
+    The batch holds each record's number of steps under `lengths_key`, if given. As in
+    TensorFlow, use in `features` needs `allow_missing=True` and pads with the scalar
+    `default_value`; use in `sequence_features` takes no default and pads with zeros.
+    """
+
+    shape: Any
+    dtype: Any
+    allow_missing: bool = False
+    default_value: Any = None
+    lengths_key: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RawFeature(FeatureBase):
+    """One bytes value that holds an array, as `tobytes()` wrote it: `[batch, *shape]`.
+
+    One dimension may be -1, which gives a `Ragged`.
+    """
+
+    shape: Any
+    dtype: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorFeature(FeatureBase):
+    """One bytes value that `tf.io.serialize_tensor` wrote: `[batch, *shape]`.
+
+    Dimensions may be -1, which gives a `Ragged`.
+    """
+
+    shape: Any
+    dtype: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageFeature(FeatureBase):
+    """One PNG or JPEG, as uint8 `[height, width, channels]` in `mode`: L, LA, RGB or RGBA.
+
+    With `size=(height, width)` each image is stretched bilinearly and the batch is one
+    array. Without it, the batch is an object array of images.
+    """
+
+    size: tuple[int, int] | None = None
+    mode: str = "RGB"
+
+    def __post_init__(self) -> None:
+        if self.mode not in IMAGE_CHANNELS:
+            raise ValueError(f"mode must be one of {', '.join(IMAGE_CHANNELS)}, not {self.mode!r}")
+        if self.size is not None:
+            size = _as_shape(self.size)
+            if len(size) != 2 or min(size) < 1:
+                raise ValueError(f"size must be (height, width), both positive, not {self.size!r}")
+            object.__setattr__(self, "size", size)
+
+
+def as_feature(name: str, feature: Any) -> FeatureBase:
+    """Accept our features, and TensorFlow's, which are known by their names and fields."""
+    if isinstance(feature, FeatureBase):
+        return feature
+    for kind in (FixedLenFeature, VarLenFeature, FixedLenSequenceFeature):
+        if type(feature).__name__ == kind.__name__ and hasattr(feature, "_asdict"):
+            arguments = feature._asdict()
+            if hasattr(arguments.get("default_value"), "numpy"):  # an eager tensor
+                arguments["default_value"] = arguments["default_value"].numpy()
+            return kind(**arguments)
+    raise ValueError(
+        f"feature {name!r} must be a FixedLenFeature, VarLenFeature, FixedLenSequenceFeature, "
+        f"RawFeature, TensorFeature or ImageFeature, not {feature!r}"
+    )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What `infer_features` found. `print` it for Python that you can paste and edit."""
+
+    features: dict[str, Any]
+    sequence_features: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        kinds = {type(item).__name__ for item in (*self.features.values(), *self.sequence_features.values())}
+        lines = [f"from aiotfrec import {', '.join(sorted(kinds))}", ""] if kinds else []
+        for variable, mapping in vars(self).items():
+            if mapping or variable == "features":
+                entries = (f"    {name!r}: {item!r}," for name, item in mapping.items())
+                lines += [f"{variable} = {{", *entries, "}"]
+        return "\n".join(lines)

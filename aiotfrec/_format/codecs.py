@@ -1,0 +1,158 @@
+"""Arrays that are stored inside one bytes value: raw, or as a TensorProto."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError as ProtobufError
+
+from .._features import BYTES, FeatureBase, dtype_name
+from .._ragged import Array, Column, object_array, splits_of, unchecked_ragged
+from . import protos
+
+# TensorFlow's DataType numbers, with the field that lists values when there is no tensor_content.
+TENSOR_TYPES = {
+    1: ("float32", "float_val"),
+    2: ("float64", "double_val"),
+    3: ("int32", "int_val"),
+    4: ("uint8", "int_val"),
+    5: ("int16", "int_val"),
+    6: ("int8", "int_val"),
+    7: ("bytes", "string_val"),
+    8: ("complex64", "scomplex_val"),
+    9: ("int64", "int64_val"),
+    10: ("bool", "bool_val"),
+    17: ("uint16", "int_val"),
+    18: ("complex128", "dcomplex_val"),
+    19: ("float16", "half_val"),
+    22: ("uint32", "uint32_val"),
+    23: ("uint64", "uint64_val"),
+}
+_MAX_REPEATED_VALUES = 1 << 28  # A few bytes can ask for one value to be repeated without end.
+
+
+class BadValueError(Exception):
+    """A bytes value cannot be decoded. The decoder adds the record and the feature."""
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Turns a bytes value into an array of `shape`, in which -1 is any size.
+
+    With no shape, a column is an object array of whatever `decode` returns.
+    """
+
+    decode: Callable[[bytes], Array]
+    shape: tuple[int, ...] | None
+    dtype: np.dtype[Any]
+    slow: bool = False  # whether one batch is enough work, and output, for one thread
+
+    def stack(self, arrays: Sequence[Array]) -> Column:
+        if self.shape is None:
+            return object_array(arrays)
+        # Each dimension up to the last free one becomes a level of a Ragged.
+        depth = max((axis + 1 for axis, size in enumerate(self.shape) if size < 0), default=0)
+        inner = self.shape[depth:]
+        flat = [array.reshape(math.prod(array.shape[:depth]), *inner) for array in arrays]
+        column: Column = np.concatenate([np.empty((0, *inner), self.dtype), *flat], dtype=self.dtype)
+        for axis in reversed(range(depth)):
+            sizes = np.array([array.shape[axis] for array in arrays], np.int64)
+            rows = np.array([math.prod(array.shape[:axis]) for array in arrays], np.int64)
+            column = unchecked_ragged(column, splits_of(np.repeat(sizes, rows)))
+        return column
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CodedFeature(FeatureBase):
+    """One bytes value or, if `repeated`, any number, with a codec of the caller's."""
+
+    codec: Codec
+    repeated: bool
+
+
+def raw_codec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Codec:
+    if dtype.hasobject:
+        raise ValueError(
+            "a RawFeature needs a numeric dtype; for the bytes, use FixedLenFeature([], 'bytes')"
+        )
+    if shape.count(-1) > 1 or (-1 in shape and 0 in shape):
+        raise ValueError(f"only one dimension may be -1, and then none 0, but the shape is {list(shape)}")
+    return Codec(partial(_decode_raw, shape, dtype), shape, dtype)
+
+
+def view_raw(data: Array, dtype: np.dtype[Any]) -> Array:
+    """Read uint8 data as `dtype`. Only 0 and 1 are valid bools, so those are compared."""
+    return np.not_equal(data, 0) if dtype.kind == "b" else data.view(dtype)
+
+
+def _decode_raw(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -> Array:
+    size = abs(math.prod(shape)) * dtype.itemsize
+    if len(value) % size if -1 in shape else len(value) != size:
+        expected = f"a multiple of {size}" if -1 in shape else size
+        raise BadValueError(
+            f"expected {expected} bytes for {dtype_name(dtype)} {list(shape)}, found {len(value)}"
+        )
+    return view_raw(np.frombuffer(value, np.uint8), dtype).reshape(shape)
+
+
+def tensor_codec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Codec:
+    if dtype_name(dtype) not in [name for name, _ in TENSOR_TYPES.values()]:
+        raise ValueError(f"a TensorFeature cannot hold {dtype}")
+    return Codec(partial(_decode_tensor, shape, dtype), shape, dtype)
+
+
+def parse_tensor(value: bytes) -> tuple[Any, str, list[int]]:
+    """Return a TensorProto with the name of its dtype, and its shape."""
+    try:
+        tensor = protos.Tensor.FromString(value)
+    except ProtobufError:
+        tensor = None
+    if tensor is None or tensor.dtype == 0:
+        raise BadValueError(f"expected a serialized tensor, found {len(value)} other bytes")
+    name = TENSOR_TYPES.get(tensor.dtype, (f"TensorFlow's type number {tensor.dtype}",))[0]
+    return tensor, name, [dimension.size for dimension in tensor.tensor_shape.dim]
+
+
+def _decode_tensor(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -> Array:
+    tensor, name, found = parse_tensor(value)
+    fits = len(found) == len(shape) and all(
+        size >= 0 and wanted in (size, -1) for wanted, size in zip(shape, found, strict=True)
+    )
+    if not fits or name != dtype_name(dtype):
+        raise BadValueError(f"expected a tensor of {dtype_name(dtype)} {list(shape)}, found {name} {found}")
+    if math.prod(size or 1 for size in found) >= 1 << 31:
+        raise BadValueError(f"the tensor's shape {found} is larger than any record can be")
+    content = tensor.tensor_content
+    if content and dtype != BYTES:
+        return _decode_raw(tuple(found), dtype, content)
+    values, count = _listed_values(tensor, dtype), math.prod(found)
+    if (
+        content
+        or len(values) > count
+        or (count and not len(values))
+        or count - len(values) > _MAX_REPEATED_VALUES
+    ):
+        raise BadValueError(f"expected {count} values for a tensor of shape {found}, found {len(values)}")
+    # As in TensorFlow, the last value stands for all that are left out.
+    return np.concatenate([values, np.repeat(values[-1:], count - len(values))]).reshape(found)
+
+
+def _listed_values(tensor: Any, dtype: np.dtype[Any]) -> Array:
+    listed = getattr(tensor, TENSOR_TYPES[tensor.dtype][1])[:]
+    if dtype == BYTES:
+        return object_array(listed)
+    if dtype.kind == "c":
+        if len(listed) % 2:
+            raise BadValueError("the tensor has a complex value with no imaginary part")
+        return np.array(listed, f"f{dtype.itemsize // 2}").view(dtype)
+    stored = np.dtype(np.uint16) if dtype == np.float16 else dtype  # Halves are listed as their bits.
+    if (
+        stored.kind in "iu"
+        and listed
+        and not np.iinfo(stored).min <= min(listed) <= max(listed) <= np.iinfo(stored).max
+    ):
+        raise BadValueError(f"the tensor has a value that does not fit {dtype}")
+    return np.array(listed, stored).view(dtype)

@@ -1,0 +1,191 @@
+"""From records to columns, and from columns to batches."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._errors import DecodeError, logger
+from .._features import BYTES, FeatureMap
+from .._native import backend
+from .._ragged import Column, object_array, pad, unchecked_ragged
+from . import judge
+from .codecs import BadValueError, view_raw
+from .engines import ODD, Empty, Flat, Key, NativeEngine, PortableEngine, Source, as_payloads, count_records
+from .fields import Field, Layout, compile_fields
+
+_MAX_LOGGED_KEYS = 100
+_ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {
+    "native": NativeEngine,
+    "portable": PortableEngine,
+}
+
+
+@dataclass(slots=True)
+class Decoded:
+    columns: list[Any]  # of the good rows only
+    failures: dict[int, DecodeError]  # by row; they don't say yet where the record came from
+
+
+class PayloadDecoder:
+    """The decoder of `records()`: one column, which is the batch."""
+
+    slow = False
+    row_bytes = 0
+
+    def decode(self, source: Source, empty: Empty = np.empty) -> Decoded:
+        return Decoded([as_payloads(source)], {})
+
+    def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
+        return [columns[0][cut] for cut in cuts]
+
+
+class Decoder:
+    """Compiles the features once. Any number of threads may then decode with it.
+
+    If the features were `inferred`, errors say what to declare, and other keys are logged.
+    """
+
+    def __init__(
+        self,
+        features: FeatureMap | None,
+        sequence_features: FeatureMap | None = None,
+        inferred: bool = False,
+        engine: str = backend,
+    ) -> None:
+        self.fields = compile_fields(features, sequence_features)
+        self.slow = any(field.codec and field.codec.slow for field in self.fields)
+        # Defaults can make a row far larger than its record.
+        self.row_bytes = sum(field.default.nbytes for field in self.fields if field.default is not None)
+        self._inferred = inferred
+        self._read_lists = inferred or sequence_features is not None
+        self._known: set[Key] | None = (
+            {(field.name, field.is_list) for field in self.fields} if inferred else None
+        )
+        self._known_lock = threading.Lock()
+        self._make_engine = _ENGINES[engine]
+        self._engine = self._make_engine(self.fields, self._read_lists, self._known)
+
+    def flags(self, records: list[bytes]) -> bytes:
+        """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
+        return self._engine.decode(records, np.empty)[1]
+
+    def decode(self, source: Source, empty: Empty = np.empty) -> Decoded:
+        """Decode what can be decoded, into arrays from `empty(shape, dtype)`."""
+        failures: dict[int, DecodeError] = {}
+        rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been judged.
+        while True:
+            flat, flags = self._engine.decode(source, empty)
+            bad: dict[int, DecodeError] = {}
+            count = count_records(source)
+            pairs = zip(self.fields, flat or (), strict=False)  # Keys that are only known come last.
+            columns = [_shaped(field, parts, count, bad) for field, parts in pairs]
+            changed = False
+            if any(flags):
+                source = list(as_payloads(source))
+                changed = self._judge(source, flags, bad)
+            if flat is not None and not bad:
+                return Decoded(columns, dict(sorted(failures.items())))
+            if not (bad or changed):
+                raise RuntimeError("the decoder refused records that protobuf finds correct")
+            records = as_payloads(source)
+            rows = rows or range(count)
+            failures |= {rows[index]: error for index, error in bad.items()}
+            source = [record for index, record in enumerate(records) if index not in bad]
+            rows = [row for index, row in enumerate(rows) if index not in bad]
+
+    def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
+        """Return a dict for each slice of the rows."""
+        batches: list[dict[str, Any]] = [{} for _ in cuts]
+        for field, column in zip(self.fields, columns, strict=True):
+            name = field.name
+            if field.pad_value is None:
+                for batch, cut in zip(batches, cuts, strict=True):
+                    batch[name] = column[cut]
+                continue
+            for batch, cut in zip(batches, cuts, strict=True):
+                rows = column[cut]
+                batch[name] = pad(rows, field.pad_value, None, empty)
+                if field.lengths_key:
+                    batch[field.lengths_key] = rows.row_lengths
+        return batches
+
+    def _judge(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
+        """Fail the odd records, or rewrite them in the ordinary encoding. Say if any was rewritten."""
+        changed = False
+        strangers: set[Key] = set()
+        for index in np.flatnonzero(np.frombuffer(flags, np.uint8)).tolist():
+            record = records[index]
+            try:
+                message = judge.parse(record, self.fields, self._read_lists)
+                if self._known is not None:
+                    strangers.update(
+                        (key, flag) for flag in (False, True) for key in judge.map_of(message, flag)
+                    )
+                if flags[index] & ODD:
+                    judge.check(message, record, self.fields, self._inferred)
+                    message.DiscardUnknownFields()
+                    records[index] = message.SerializeToString(deterministic=True)
+                    changed |= records[index] != record
+            except DecodeError as error:
+                bad[index] = error.with_traceback(None)
+        self._log_strangers(strangers)
+        return changed
+
+    def _log_strangers(self, keys: set[Key]) -> None:
+        with self._known_lock:
+            if self._known is None or keys <= self._known:
+                return
+            for name, _ in sorted(keys - self._known)[:_MAX_LOGGED_KEYS]:
+                logger.warning(
+                    "feature %r was not in the sample that the features were inferred from, so the batches "
+                    "lack it; to get it, pass the features",
+                    name,
+                )
+            self._known = self._known | keys
+            if len(self._known) > len(self.fields) + _MAX_LOGGED_KEYS:
+                logger.warning("the sample missed over %d features; no more will be named", _MAX_LOGGED_KEYS)
+                self._known = None
+            self._engine = self._make_engine(self.fields, self._read_lists, self._known)
+
+
+def decoder_for(features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
+    """Check the features. None means that they are to be inferred."""
+    return None if features is None and sequence_features is None else Decoder(features, sequence_features)
+
+
+def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError]) -> Column | None:
+    """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
+    values, row_splits, step_splits = flat
+    if field.codec:
+        values = _through_codec(field, values, row_splits, bad)
+        return values if row_splits is None else unchecked_ragged(values, row_splits)
+    if field.layout == Layout.RAW:
+        values = view_raw(values, field.dtype)
+    elif field.dtype == BYTES:
+        values = object_array(values)
+    elif values.dtype != field.dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = values.astype(field.dtype)
+    if field.shape:
+        values = values.reshape(count if row_splits is None else -1, *field.shape)
+    if row_splits is None:
+        return values  # type: ignore[no-any-return]
+    if field.is_list:
+        return unchecked_ragged(values if field.count else unchecked_ragged(values, step_splits), row_splits)
+    return unchecked_ragged(values, row_splits // field.count if field.count > 1 else row_splits)
+
+
+def _through_codec(field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError]) -> Any:
+    assert field.codec
+    arrays = []
+    for index, value in enumerate(values):
+        try:
+            arrays.append(field.codec.decode(value))
+        except BadValueError as error:
+            row = index if row_splits is None else int(row_splits.searchsorted(index, "right")) - 1
+            step = "" if row_splits is None else f"value {index - row_splits[row]}: "
+            bad.setdefault(row, DecodeError(f"{step}{error}", feature=field.name))
+    return None if bad else field.codec.stack(arrays)

@@ -1,0 +1,91 @@
+"""The frame around each record: length (8 bytes), its checksum (4), payload, its checksum (4)."""
+
+import re
+import struct
+from enum import IntEnum
+
+import numpy as np
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from .._native import backend, kernels
+
+HEADER_BYTES = 12
+FRAME_BYTES = 16  # header and footer
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+# The top of a length below 2^40, except in a run of zeros, which is never a header.
+_MAYBE_HEADER = re.compile(rb"\x00\x00\x00(?!\x00\x00\x00\x00)")
+
+
+class Stop(IntEnum):
+    """Why a scan stopped. The values are those of `tfr_status`."""
+
+    END = 0
+    PARTIAL = 1
+    BAD_LENGTH = 2
+    BAD_PAYLOAD = 3
+    TOO_LARGE = 4
+
+
+def mask(crc: int) -> int:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def frame(payload: bytes) -> bytes:
+    length = len(payload).to_bytes(8, "little")
+    return b"".join(
+        (length, _FOOTER.pack(mask(crc32c(length))), payload, _FOOTER.pack(mask(crc32c(payload))))
+    )
+
+
+def header_length(data: bytes | bytearray | memoryview, position: int = 0) -> int | None:
+    """Return the payload length, if a whole header with a matching checksum is at `position`."""
+    if len(data) - position < HEADER_BYTES:
+        return None
+    length, checksum = _HEADER.unpack_from(data, position)
+    return int(length) if mask(crc32c(data[position : position + 8])) == checksum else None
+
+
+def payload_at(data: memoryview, position: int) -> memoryview:
+    """Return the payload of a frame that was verified before."""
+    start = position + HEADER_BYTES
+    return data[start : start + _HEADER.unpack_from(data, position)[0]]
+
+
+def scan(
+    data: memoryview, position: int, max_record_bytes: int, check_payloads: bool = True
+) -> tuple[NDArray[np.int64], int, int]:
+    """Verify records from `position` on. Return their offsets, where the scan stopped, and a `Stop`."""
+    if backend == "native":
+        packed, position, stop = kernels.scan(data, position, min(max_record_bytes, 1 << 62), check_payloads)
+        return np.frombuffer(packed, np.int64), position, stop
+    starts, size, stop = [], len(data), Stop.END
+    while position < size and not stop:
+        length = header_length(data, position)
+        start = position + HEADER_BYTES
+        if length is None:
+            stop = Stop.PARTIAL if start > size else Stop.BAD_LENGTH
+        elif length > max_record_bytes:
+            stop = Stop.TOO_LARGE
+        elif (end := start + length) + 4 > size:
+            stop = Stop.PARTIAL
+        elif check_payloads and mask(crc32c(data[start:end])) != _FOOTER.unpack_from(data, end)[0]:
+            stop = Stop.BAD_PAYLOAD
+        else:
+            starts.append(position)
+            position = end + 4
+    return np.array(starts, np.int64), position, stop
+
+
+def find_header(data: memoryview, position: int) -> int:
+    """Return the next offset that holds a valid header with a length below 2^40, or -1."""
+    if backend == "native":
+        return kernels.find_header(data, position)
+    while match := _MAYBE_HEADER.search(data, position + 5):
+        position = match.start() - 5
+        if header_length(data, position) is not None:
+            return position
+        position += 1
+    return -1

@@ -1,0 +1,107 @@
+"""The block table of one file, and its stored form. docs/shuffling.md gives the format."""
+
+import struct
+from dataclasses import dataclass, field
+
+import numpy as np
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from .._options import BLOCK_BYTES
+
+SIDECAR_SUFFIX = ".aioidx"
+VERSION = 1
+
+_MAGIC = b"AIOTFIDX"
+_HEADER = struct.Struct("<8sIIQQ16sQ")  # magic, version, compression, size, end, sample, blocks
+_COMPRESSIONS = ("none", "gzip", "zlib")
+_SAMPLE_BYTES = 4096
+
+
+def sample_ranges(size: int) -> list[tuple[int, int]]:
+    """Return the (offset, size) ranges of a file that go into its sample."""
+    if size <= 16 * _SAMPLE_BYTES:
+        return [(0, size)] if size else []
+    return [(offset, _SAMPLE_BYTES) for offset in (0, (size - _SAMPLE_BYTES) // 2, size - _SAMPLE_BYTES)]
+
+
+def sample_digest(pieces: list[bytes]) -> bytes:
+    import hashlib
+
+    return hashlib.blake2b(b"".join(pieces), digest_size=16).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class FileIndex:
+    """For each block that a record starts in: that record's offset, and how many start there."""
+
+    compression: str
+    offsets: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    end: int  # the size after inflating
+
+    @property
+    def records(self) -> int:
+        return int(self.counts.sum())
+
+    def coarsened(self, block_bytes: int) -> "FileIndex":
+        """Merge the blocks into ones of `block_bytes`, which is a multiple of theirs."""
+        if not len(self.offsets):
+            return self
+        firsts = np.flatnonzero(np.diff(self.offsets // block_bytes, prepend=-1))
+        return FileIndex(
+            self.compression, self.offsets[firsts], np.add.reduceat(self.counts, firsts), self.end
+        )
+
+    def to_bytes(self, size: int, sample: bytes) -> bytes:
+        compression = _COMPRESSIONS.index(self.compression)
+        body = _HEADER.pack(_MAGIC, VERSION, compression, size, self.end, sample, len(self.offsets))
+        body += self.offsets.astype("<u8").tobytes() + self.counts.astype("<u4").tobytes()
+        return body + crc32c(body).to_bytes(4, "little")
+
+
+def parse_index(data: bytes, size: int, sample: bytes) -> FileIndex | None:
+    """Return None if the index is broken, of an unknown version, or not for this size and sample."""
+    if len(data) < _HEADER.size + 4 or crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
+        return None
+    magic, version, compression, its_size, end, its_sample, blocks = _HEADER.unpack_from(data)
+    if (magic, version, its_size, its_sample) != (_MAGIC, VERSION, size, sample):
+        return None
+    if compression >= len(_COMPRESSIONS) or len(data) != _HEADER.size + 12 * blocks + 4:
+        return None
+    offsets = np.frombuffer(data, "<i8", blocks, _HEADER.size).astype(np.int64)
+    counts = np.frombuffer(data, "<u4", blocks, _HEADER.size + 8 * blocks).astype(np.int64)
+    if (
+        (np.diff(offsets, append=end) <= 0).any()
+        or (counts == 0).any()
+        or (offsets[0] if blocks else end) != 0
+    ):
+        return None
+    return FileIndex(_COMPRESSIONS[compression], offsets, counts, end)
+
+
+@dataclass(slots=True)
+class IndexBuilder:
+    _offsets: list[int] = field(default_factory=list)
+    _counts: list[int] = field(default_factory=list)
+
+    def add(self, offset: int, count: int = 1) -> None:
+        """Add `count` records that start in one block, the first at `offset`."""
+        if self._offsets and self._offsets[-1] // BLOCK_BYTES == offset // BLOCK_BYTES:
+            self._counts[-1] += count
+        else:
+            self._offsets.append(offset)
+            self._counts.append(count)
+
+    def add_many(self, base: int, starts: NDArray[np.int64]) -> None:
+        first = 0
+        while first < len(starts):
+            offset = base + int(starts[first])
+            last = int(starts.searchsorted((offset // BLOCK_BYTES + 1) * BLOCK_BYTES - base))
+            self.add(offset, last - first)
+            first = last
+
+    def finish(self, compression: str, end: int) -> FileIndex:
+        return FileIndex(
+            compression, np.array(self._offsets, np.int64), np.array(self._counts, np.int64), end
+        )

@@ -1,0 +1,137 @@
+"""Working out the features from a sample of records."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._errors import DecodeError
+from .._features import FixedLenFeature, FixedLenSequenceFeature, Schema, VarLenFeature
+from .._native import backend
+from . import protos
+from .decode import Decoder
+from .engines import Key
+from .fields import KIND_DTYPES
+from .judge import PARSE_ERRORS, USE_RECORDS, map_of
+from .rows import Place, Rows, payloads
+
+_SLICE_RECORDS = 256
+
+
+def as_example(record: bytes) -> Any:
+    """Parse either kind of example as a SequenceExample; None if the payload is something else.
+
+    Other protos often parse without an error, as no features at all or as garbled empty ones.
+    """
+    try:
+        message = protos.SequenceExample.FromString(record)
+    except PARSE_ERRORS:
+        return None
+    features, lists = map_of(message, False), map_of(message, True)
+    if any(feature.WhichOneof("kind") for feature in features.values()):
+        return message
+    if any(step.WhichOneof("kind") for steps in lists.values() for step in steps.feature):
+        return message
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    return message if message.ByteSize() == size and all(map(str.isprintable, [*features, *lists])) else None
+
+
+@dataclass
+class _Seen:
+    kind: str | None = None
+    lengths: set[int] = field(default_factory=set)  # of a record's values, or a step's
+    step_counts: set[int] = field(default_factory=set)
+    records: int = 0
+
+
+class Inference:
+    """Call `add` with the sample, then `schema`. If `lenient`, records that make no sense are left out."""
+
+    def __init__(self, lenient: bool) -> None:
+        self._lenient = lenient
+        self._seen: dict[Key, _Seen] = {}
+        self._records = 0  # that were looked at, which is all that could change the result
+        self._first: Place | None = None
+        self._guess: tuple[Schema, Decoder] | None = None
+
+    def add(self, rows: Rows) -> None:
+        for start in range(0, len(rows), _SLICE_RECORDS):
+            part = rows[start : start + _SLICE_RECORDS]
+            records = payloads([part])
+            self._first = self._first or part.place(0)
+            for index in self._worth_a_look(records):
+                try:
+                    self._observe(records[index])
+                except DecodeError as error:
+                    if not self._lenient:
+                        path, record, offset = part.place(index)
+                        raise DecodeError(error.problem, path, record, error.feature, offset) from None
+
+    def schema(self, whole: bool) -> Schema:
+        """Return the features. `whole` says that the sample was all of the data."""
+        if self._first and not any(seen.kind for seen in self._seen.values()):
+            raise DecodeError(_NOT_EXAMPLES, self._first.path, self._first.record)
+        for name, is_list in self._seen:
+            if is_list and (name, False) in self._seen:
+                problem = "is both in the context and a feature list; pass the one that you want"
+                raise DecodeError(problem, self._first and self._first.path, feature=name)
+        return self._schema(whole)
+
+    def _worth_a_look(self, records: list[bytes]) -> list[int]:
+        """Let the C decoder pass over the records that agree with the guess so far."""
+        if backend != "native" or not self._records or any(is_list for _, is_list in self._seen):
+            return list(range(len(records)))
+        schema = self._schema(False)
+        if not self._guess or self._guess[0] != schema:
+            self._guess = schema, Decoder(schema.features, inferred=True)
+        untyped = any(seen.kind is None for seen in self._seen.values())  # Bytes would agree with those.
+        flags = b"\1" * len(records) if untyped else self._guess[1].flags(records)
+        return [index for index, flag in enumerate(flags) if flag]
+
+    def _observe(self, record: bytes) -> None:
+        message = as_example(record)
+        if message is None:
+            raise DecodeError(_NOT_EXAMPLES)
+        self._records += 1
+        for is_list in (False, True):
+            for name, value in map_of(message, is_list).items():
+                seen = self._seen.get((name, is_list)) or self._seen.setdefault((name, is_list), _Seen())
+                steps = value.feature if is_list else (value,)
+                seen.records += 1
+                seen.step_counts.add(len(steps))
+                for step in steps:
+                    kind = step.WhichOneof("kind")
+                    if kind and seen.kind and kind != seen.kind:
+                        problem = f"is stored as {kind} here, but as {seen.kind} before; no feature fits both"
+                        raise DecodeError(problem, feature=name)
+                    seen.kind = seen.kind or kind
+                    seen.lengths.add(len(getattr(step, kind).value) if kind else 0)
+
+    def _schema(self, whole: bool) -> Schema:
+        schema = Schema({}, {})
+        taken = {name for name, _ in self._seen}
+        for (name, is_list), seen in sorted(self._seen.items()):
+            dtype = KIND_DTYPES[seen.kind or "bytes_list"]
+            length = min(seen.lengths) if len(seen.lengths) == 1 else 0
+            shape, everywhere = [length] if length > 1 else [], seen.records == self._records
+            if not is_list:
+                fixed = length and everywhere
+                schema.features[name] = FixedLenFeature(shape, dtype) if fixed else VarLenFeature(dtype)
+            elif not length:
+                schema.sequence_features[name] = VarLenFeature(dtype)
+            else:
+                # Padding cannot be told from data, so the batch gets the lengths if there may be any.
+                padded = not (whole and everywhere and len(seen.step_counts) == 1)
+                key = f"{name}_length"
+                while key in taken:
+                    key += "_"
+                taken.add(key)
+                schema.sequence_features[name] = FixedLenSequenceFeature(
+                    shape, dtype, not everywhere, lengths_key=key if padded else None
+                )
+        return schema
+
+
+_NOT_EXAMPLES = (
+    "no features can be inferred: the records are not Examples or SequenceExamples, or are empty ones "
+    f"(other protos, such as event logs and ranking lists, look like that); {USE_RECORDS}"
+)

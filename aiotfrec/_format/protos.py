@@ -1,0 +1,104 @@
+"""The protobuf messages, built at run time in a pool of our own.
+
+TensorFlow registers the same names in the default pool, where two definitions would clash.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+# For each message, its fields as "[repeated|map|oneof] type name number".
+_MESSAGES = {
+    "BytesList": ["repeated bytes value 1"],
+    "FloatList": ["repeated float value 1"],
+    "Int64List": ["repeated int64 value 1"],
+    "Feature": [
+        "oneof BytesList bytes_list 1",
+        "oneof FloatList float_list 2",
+        "oneof Int64List int64_list 3",
+    ],
+    "Features": ["map Feature feature 1"],
+    "FeatureList": ["repeated Feature feature 1"],
+    "FeatureLists": ["map FeatureList feature_list 1"],
+    "Example": ["Features features 1"],
+    "SequenceExample": ["Features context 1", "FeatureLists feature_lists 2"],
+    # Either kind of example with its keys and values left unparsed.
+    "Envelope": ["repeated bytes features 1", "repeated bytes feature_lists 2"],
+    "EnvelopeMap": ["repeated EnvelopeEntry entries 1"],
+    "EnvelopeEntry": ["bytes key 1", "repeated bytes value 2"],
+    # The parts of TensorProto that numpy's types need.
+    "Dimension": ["int64 size 1"],
+    "TensorShape": ["repeated Dimension dim 2"],
+    "Tensor": [
+        "int32 dtype 1",
+        "TensorShape tensor_shape 2",
+        "bytes tensor_content 4",
+        "repeated float float_val 5",
+        "repeated double double_val 6",
+        "repeated int32 int_val 7",
+        "repeated bytes string_val 8",
+        "repeated float scomplex_val 9",
+        "repeated int64 int64_val 10",
+        "repeated bool bool_val 11",
+        "repeated double dcomplex_val 12",
+        "repeated int32 half_val 13",
+        "repeated uint32 uint32_val 16",
+        "repeated uint64 uint64_val 17",
+    ],
+}
+
+
+def _add_field(message: descriptor_pb2.DescriptorProto, declaration: str) -> None:
+    *label, kind, name, number = declaration.split()
+    if label == ["map"]:
+        entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
+        entry.options.map_entry = True
+        _add_field(entry, "string key 1")
+        _add_field(entry, f"{kind} value 2")
+        label, kind = ["repeated"], f"{message.name}.{entry.name}"
+    field = message.field.add(name=name, number=int(number))
+    field.label = _Field.LABEL_REPEATED if label == ["repeated"] else _Field.LABEL_OPTIONAL
+    if kind.islower():
+        field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+    else:
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".tensorflow.{kind}"
+    if label == ["oneof"]:
+        if not message.oneof_decl:
+            message.oneof_decl.add(name="kind")
+        field.oneof_index = 0
+
+
+def _build_pool() -> descriptor_pool.DescriptorPool:
+    file = descriptor_pb2.FileDescriptorProto(name="aiotfrec.proto", package="tensorflow", syntax="proto3")
+    for name, declarations in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for declaration in declarations:
+            _add_field(message, declaration)
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _build_pool()
+
+
+def _message(name: str) -> Any:
+    message = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorflow.{name}"))
+    message.__module__ = __name__  # So that pickle finds the class.
+    return message
+
+
+BytesList = _message("BytesList")
+FloatList = _message("FloatList")
+Int64List = _message("Int64List")
+Feature = _message("Feature")
+Features = _message("Features")
+FeatureList = _message("FeatureList")
+FeatureLists = _message("FeatureLists")
+Example = _message("Example")
+SequenceExample = _message("SequenceExample")
+Envelope = _message("Envelope")
+EnvelopeMap = _message("EnvelopeMap")
+Tensor = _message("Tensor")

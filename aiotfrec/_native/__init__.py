@@ -1,0 +1,22 @@
+"""The C kernels, if they were built and `AIOTFREC_BACKEND` allows them."""
+
+import os
+
+__all__ = ["backend", "kernels"]
+
+_wanted = os.environ.get("AIOTFREC_BACKEND", "").strip().lower()
+if _wanted not in ("", "native", "portable"):
+    raise ValueError(f"AIOTFREC_BACKEND must be 'native' or 'portable', not {_wanted!r}")
+
+backend = "portable"
+try:
+    from . import kernels
+except ImportError as error:
+    if _wanted == "native":
+        raise ImportError(
+            "AIOTFREC_BACKEND is 'native', but aiotfrec was installed without its C extension; "
+            "install a C compiler and the Python headers, then reinstall aiotfrec"
+        ) from error
+    kernels = None  # type: ignore[assignment]  # Every use is behind a test of `backend`.
+else:
+    backend = _wanted or "native"

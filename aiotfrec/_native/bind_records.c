@@ -1,0 +1,110 @@
+/* From Python objects to spans, and back. */
+#include "binding.h"
+#include "framing.h"
+
+/* Below this, giving up the GIL and waiting for it again costs more than the copy. */
+#define UNLOCKED_COPY_BYTES (256 * 1024)
+
+static bool fail(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return false;
+}
+
+static bool reserve(tfr_records *records, size_t more) {
+    tfr_span *spans = PyMem_Realloc(records->spans, (records->count + more + 1) * sizeof *spans);
+    if (!spans) return PyErr_NoMemory(), false;
+    records->spans = spans;
+    return true;
+}
+
+static bool add_bytes(tfr_records *records, Py_ssize_t count) {
+    if (!reserve(records, (size_t)count)) return false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *data;
+        Py_ssize_t size;
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(records->owner, i), &data, &size) < 0) return false;
+        records->spans[records->count++] = (tfr_span){(const uint8_t *)data, (size_t)size};
+    }
+    return true;
+}
+
+/* A ref is a buffer's index << 32 | the offset of a header in it. The span that is added runs
+ * from there to the buffer's end. Of a window's many buffers only those in use are opened. */
+static bool add_frames(tfr_records *records, PyObject *buffers, const Py_buffer *refs) {
+    size_t count = (size_t)refs->len / 8, buffer_count = (size_t)PyList_Size(buffers);
+    size_t most = records->view_count + (count < buffer_count ? count : buffer_count);
+    Py_buffer *views = PyMem_Realloc(records->views, (most + 1) * sizeof *views);
+    if (!views) return PyErr_NoMemory(), false;
+    records->views = views;
+    Py_buffer **opened = PyMem_Calloc(buffer_count + 1, sizeof *opened);
+    bool good = opened ? reserve(records, count) : (PyErr_NoMemory(), false);
+    for (size_t i = 0; good && i < count; i++) {
+        uint64_t ref = tfr_load64((const uint8_t *)refs->buf + 8 * i);
+        size_t index = (size_t)(ref >> 32), start = (uint32_t)ref;
+        if (!(good = index < buffer_count || fail("a ref names no buffer"))) break;
+        if (!opened[index]) {
+            PyObject *buffer = PyList_GetItem(buffers, (Py_ssize_t)index);
+            if (!(good = buffer && PyObject_GetBuffer(buffer, &views[records->view_count], PyBUF_SIMPLE) == 0)) break;
+            opened[index] = &views[records->view_count++];
+        }
+        size_t size = (size_t)opened[index]->len;
+        if (!(good = start <= size || fail("a ref is outside its buffer"))) break;
+        records->spans[records->count++] = (tfr_span){(const uint8_t *)opened[index]->buf + start, size - start};
+    }
+    PyMem_Free(opened);
+    return good;
+}
+
+bool tfr_records_acquire(tfr_records *records, PyObject *source) {
+    /* A tuple of our own, since another thread may change a list while the GIL is released. */
+    if (!(records->owner = PySequence_Tuple(source))) return false;
+    Py_ssize_t count = PyTuple_Size(records->owner);
+    if (count == 0 || !PyTuple_Check(PyTuple_GetItem(records->owner, 0))) return add_bytes(records, count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *buffers;
+        Py_buffer refs;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(records->owner, i), "O!y*", &PyList_Type, &buffers, &refs)) return false;
+        bool good = add_frames(records, buffers, &refs);
+        PyBuffer_Release(&refs);
+        if (!good) return false;
+    }
+    for (size_t i = 0; i < records->count; i++) {
+        if (i + 16 < records->count) __builtin_prefetch(records->spans[i + 16].data);
+        if (!tfr_payload_at(records->spans[i], 0, &records->spans[i])) return fail("a frame is outside its buffer");
+    }
+    return true;
+}
+
+void tfr_records_release(tfr_records *records) {
+    for (size_t i = 0; i < records->view_count; i++) PyBuffer_Release(&records->views[i]);
+    PyMem_Free(records->views);
+    PyMem_Free(records->spans);
+    Py_XDECREF(records->owner);
+}
+
+PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill) {
+    char **targets = PyMem_Calloc(count + 1, sizeof *targets);
+    PyObject *list = targets ? PyList_New((Py_ssize_t)count) : PyErr_NoMemory();
+    size_t total = 0;
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *item;
+        if (!spans[i].data) {
+            item = PySequence_GetItem(fill, (Py_ssize_t)i % PySequence_Size(fill));
+        } else if (spans[i].size < 256) {
+            item = PyBytes_FromStringAndSize((const char *)spans[i].data, (Py_ssize_t)spans[i].size);
+        } else if ((item = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)spans[i].size))) {
+            targets[i] = PyBytes_AsString(item);
+            total += spans[i].size;
+        }
+        if (item) PyList_SetItem(list, (Py_ssize_t)i, item);
+        else Py_CLEAR(list);
+    }
+    if (list && total) { /* Nobody else has seen these objects, so filling them needs no GIL. */
+        PyThreadState *state = total >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
+        for (size_t i = 0; i < count; i++)
+            if (targets[i]) memcpy(targets[i], spans[i].data, spans[i].size);
+        if (state) PyEval_RestoreThread(state);
+    }
+    PyMem_Free(targets);
+    return list;
+}

@@ -1,0 +1,180 @@
+#include "example.h"
+
+#include "values.h"
+
+#define NO_SLOT SIZE_MAX
+
+/* Keys are short, so words beat a call of memcmp. Two overlapping loads cover any tail. */
+TFR_INLINE uint64_t tail_word(tfr_span key) {
+    if (key.size >= 8) return tfr_load64(key.data + key.size - 8);
+    if (key.size >= 4) return tfr_load32(key.data) | (uint64_t)tfr_load32(key.data + key.size - 4) << 32;
+    if (key.size == 0) return 0;
+    return key.data[0] | (uint64_t)key.data[key.size / 2] << 8 | (uint64_t)key.data[key.size - 1] << 16;
+}
+
+TFR_INLINE size_t hash_key(tfr_span key) {
+    uint64_t hash = key.size;
+    for (size_t i = 0; i + 8 < key.size; i += 8) {
+        hash = (hash ^ tfr_load64(key.data + i)) * 0x9e3779b97f4a7c15ull;
+        hash ^= hash >> 32;
+    }
+    hash ^= tail_word(key);
+    return (size_t)((hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull >> 40);
+}
+
+TFR_INLINE bool has_key(const tfr_slot *slot, tfr_span key, bool is_list) {
+    if (slot->key.size != key.size || slot->is_list != is_list) return false;
+    for (size_t i = 0; i + 8 < key.size; i += 8)
+        if (tfr_load64(slot->key.data + i) != tfr_load64(key.data + i)) return false;
+    return tail_word(slot->key) == tail_word(key);
+}
+
+void tfr_schema_index(tfr_schema *schema) {
+    size_t mask = schema->table_size - 1;
+    for (size_t s = 0; s < schema->slot_count; s++) {
+        size_t i = hash_key(schema->slots[s].key) & mask;
+        while (schema->table[i]) i = (i + 1) & mask;
+        schema->table[i] = (uint32_t)s + 1;
+    }
+}
+
+TFR_INLINE size_t find_slot(const tfr_schema *schema, tfr_span key, bool is_list) {
+    size_t mask = schema->table_size - 1;
+    for (size_t i = hash_key(key) & mask; schema->table[i]; i = (i + 1) & mask)
+        if (has_key(&schema->slots[schema->table[i] - 1], key, is_list)) return schema->table[i] - 1;
+    return NO_SLOT;
+}
+
+static bool measure_steps(const tfr_slot *slot, tfr_span list, tfr_column *column) {
+    for (tfr_span step; list.size; column->step_count++) {
+        if (!tfr_take(&list, TFR_TAG(1), &step)) return false;
+        size_t count = tfr_read_values(slot, step, step.data + step.size, NULL, TFR_INVALID);
+        if (count == TFR_INVALID || (slot->count && count != slot->count)) return false;
+        column->value_count += count;
+    }
+    return true;
+}
+
+/* Take in a value that is there: a Feature with a kind, or a FeatureList. */
+TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limit, tfr_column *column,
+                       size_t row) {
+    if (TFR_LIKELY(slot->layout == TFR_DENSE)) {
+        uint8_t *out = column->values + row * slot->count * slot->width;
+        return (slot->count == 1 && tfr_read_scalar(slot, value, limit, out)) ||
+               tfr_read_values(slot, value, limit, out, slot->count) == slot->count;
+    }
+    if (slot->layout == TFR_RAW) {
+        tfr_span list, raw;
+        if (!tfr_only(value, TFR_TAG(TFR_BYTES), &list) || !tfr_only(list, TFR_TAG(1), &raw)) return false;
+        if (raw.size != slot->count) return false;
+        memcpy(column->values + row * slot->count, raw.data, raw.size);
+        return true;
+    }
+    if (slot->layout == TFR_KNOWN) return true;
+    column->cells[row] = value;
+    if (slot->layout == TFR_STEPS) return measure_steps(slot, value, column);
+    size_t count = tfr_read_values(slot, value, limit, NULL, TFR_INVALID);
+    if (count == TFR_INVALID || (slot->count && count % slot->count)) return false;
+    column->value_count += count;
+    return true;
+}
+
+static bool accept_missing(const tfr_slot *slot, tfr_column *column, size_t row) {
+    size_t size = slot->count * slot->width;
+    if (slot->required) return false;
+    if (tfr_is_deferred(slot)) column->cells[row] = (tfr_span){NULL, 0};
+    else if (slot->layout == TFR_KNOWN) return true;
+    else if (slot->fill) memcpy(column->values + row * size, slot->fill, size);
+    else memset(column->values + row * size, 0, size);
+    return true;
+}
+
+/* `first` is the slot that the last record began with. */
+TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, size_t row, tfr_column *columns,
+                                  size_t *first) {
+    const uint8_t *limit = record.data + record.size;
+    size_t found = 0, *guess = first;
+    unsigned flags = 0;
+    while (record.size) {
+        bool is_list = record.data[0] == TFR_TAG(2);
+        tfr_span map, entry, key, value;
+        if (!tfr_take(&record, is_list ? TFR_TAG(2) : TFR_TAG(1), &map)) return TFR_ODD;
+        if (is_list && !schema->read_lists) continue;
+        while (map.size) {
+            if (!tfr_take(&map, TFR_TAG(1), &entry) || !tfr_take(&entry, TFR_TAG(1), &key) ||
+                !tfr_only(entry, TFR_TAG(2), &value))
+                return TFR_ODD;
+            size_t s = *guess;
+            if (s >= schema->slot_count || !has_key(&schema->slots[s], key, is_list)) {
+                if ((s = find_slot(schema, key, is_list)) == NO_SLOT) {
+                    if (schema->flag_strangers) flags = TFR_STRANGER;
+                    continue;
+                }
+                *guess = s;
+            }
+            const tfr_slot *slot = &schema->slots[s];
+            tfr_column *column = &columns[s];
+            guess = &column->successor;
+            if (column->seen == row + 1) return TFR_ODD; /* a repeated key */
+            column->seen = row + 1;
+            found++;
+            if (!(value.size || is_list ? accept(slot, value, limit, column, row) : accept_missing(slot, column, row)))
+                return TFR_ODD;
+        }
+    }
+    for (size_t s = 0; found < schema->slot_count; s++) {
+        if (columns[s].seen == row + 1) continue;
+        if (!accept_missing(&schema->slots[s], &columns[s], row)) return TFR_ODD;
+        found++;
+    }
+    return flags;
+}
+
+unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n, tfr_column *columns,
+                    uint8_t *flags) {
+    unsigned all = 0;
+    size_t first = 0;
+    for (size_t row = 0; row < n; row++) {
+        /* Shuffled records lie anywhere, so the processor cannot see the next one coming. */
+        if (row + 2 < n)
+            for (size_t i = 0; i < records[row + 2].size && i < 1024; i += 64)
+                __builtin_prefetch(records[row + 2].data + i);
+        all |= flags[row] = (uint8_t)locate_record(schema, records[row], row, columns, &first);
+    }
+    return all;
+}
+
+/* Append a Feature's values at *done. Only now can an integer turn out too long or too large. */
+static bool fill_values(const tfr_slot *slot, tfr_span feature, tfr_column *column, size_t *done) {
+    if (feature.size == 0) return true;
+    size_t count = tfr_read_values(slot, feature, feature.data + feature.size, column->values + *done * slot->width,
+                                   column->value_count - *done);
+    if (count == TFR_INVALID) return false;
+    *done += count;
+    return true;
+}
+
+unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8_t *flags) {
+    unsigned all = 0;
+    for (size_t s = 0; s < schema->slot_count; s++) {
+        const tfr_slot *slot = &schema->slots[s];
+        tfr_column *column = &columns[s];
+        size_t values = 0, steps = 0;
+        if (!tfr_is_deferred(slot)) continue;
+        column->row_splits[0] = 0;
+        if (slot->layout == TFR_STEPS) column->step_splits[0] = 0;
+        for (size_t row = 0; row < n; row++) {
+            tfr_span cell = column->cells[row], step;
+            bool good = true;
+            if (slot->layout == TFR_RAGGED) good = fill_values(slot, cell, column, &values);
+            else
+                while (good && steps < column->step_count && tfr_take(&cell, TFR_TAG(1), &step)) {
+                    good = fill_values(slot, step, column, &values);
+                    column->step_splits[++steps] = (int64_t)values;
+                }
+            column->row_splits[row + 1] = (int64_t)(slot->layout == TFR_RAGGED ? values : steps);
+            if (!good) all |= flags[row] |= TFR_ODD;
+        }
+    }
+    return all;
+}

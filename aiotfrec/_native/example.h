@@ -1,0 +1,75 @@
+/* Decoding of Example and SequenceExample, in two passes: tfr_locate writes the columns
+ * whose size is known and measures the others; tfr_fill then writes those.
+ *
+ * Only the ordinary encodings are decoded. Anything else, right or wrong, marks the
+ * record TFR_ODD, and the caller asks protobuf about it. So no error is worded here.
+ *
+ * Threads:  needs no GIL; allocates nothing. A schema may be shared between threads.
+ * Memory:   the caller owns everything, and keeps the records unchanged over both passes.
+ * Input:    untrusted. No read leaves a record, and no write leaves a column.
+ */
+#ifndef TFR_EXAMPLE_H
+#define TFR_EXAMPLE_H
+
+#include "common.h"
+
+/* The field numbers of Feature's oneof. */
+typedef enum { TFR_BYTES = 1, TFR_FLOAT, TFR_INT64 } tfr_kind;
+
+typedef enum {
+    TFR_DENSE,  /* exactly `count` values a record */
+    TFR_RAW,    /* one bytes value of exactly `count` bytes, copied out */
+    TFR_RAGGED, /* any number of values a record; a multiple of `count`, unless that is 0 */
+    TFR_STEPS,  /* a feature list; exactly `count` values a step, unless that is 0 */
+    TFR_KNOWN,  /* not decoded, but no stranger either */
+} tfr_layout;
+
+enum { TFR_ODD = 1, TFR_STRANGER = 2 /* has a key that the schema lacks */ };
+
+/* One wanted feature. */
+typedef struct {
+    tfr_span key;
+    bool is_list; /* look in feature_lists */
+    tfr_kind kind;
+    tfr_layout layout;
+    size_t count;
+    size_t width;        /* bytes of one output value: a tfr_span for bytes, 1 for TFR_RAW */
+    int64_t min, max;    /* the integers that fit */
+    bool required;
+    const uint8_t *fill; /* the row of a missing TFR_DENSE feature; NULL gives zeros */
+} tfr_slot;
+
+typedef struct {
+    const tfr_slot *slots;
+    size_t slot_count;
+    uint32_t *table; /* open addressing: a slot's index + 1, or 0 */
+    size_t table_size;
+    bool read_lists; /* whether to look at feature_lists at all */
+    bool flag_strangers;
+} tfr_schema;
+
+/* One slot's output for n records. */
+typedef struct {
+    uint8_t *values;      /* dense and raw: n * count values. Else value_count, before tfr_fill */
+    tfr_span *cells;      /* ragged and steps: n, as scratch */
+    int64_t *row_splits;  /* ragged and steps: n + 1 */
+    int64_t *step_splits; /* steps: step_count + 1, before tfr_fill */
+    size_t value_count, step_count;
+    size_t seen;      /* the last record that had this key, + 1 */
+    size_t successor; /* the slot whose key followed this one last time */
+} tfr_column;
+
+TFR_INLINE bool tfr_is_deferred(const tfr_slot *slot) {
+    return slot->layout == TFR_RAGGED || slot->layout == TFR_STEPS;
+}
+
+/* Fill schema->table, which is zeroed and whose size is a power of two above slot_count. */
+void tfr_schema_index(tfr_schema *schema);
+
+/* Both take n zeroed flags and return all flags or-ed together. The columns start zeroed
+ * but for their pointers. After TFR_ODD they hold nothing of use, and tfr_fill must not run. */
+unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n, tfr_column *columns,
+                    uint8_t *flags);
+unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8_t *flags);
+
+#endif

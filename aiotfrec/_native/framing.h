@@ -1,0 +1,41 @@
+/* A frame is: length (8 bytes), its checksum (4), the payload, its checksum (4). */
+#ifndef TFR_FRAMING_H
+#define TFR_FRAMING_H
+
+#include "common.h"
+
+#define TFR_HEADER_BYTES 12
+#define TFR_FRAME_BYTES 16 /* header and footer */
+
+typedef enum { TFR_OK, TFR_PARTIAL, TFR_BAD_LENGTH, TFR_BAD_PAYLOAD, TFR_TOO_LARGE, TFR_FULL } tfr_status;
+
+/* Locate and checksum the whole records of buf[*position:size].
+ *
+ * Threads:  needs no GIL; allocates nothing.
+ * Memory:   the caller keeps buf unchanged until return, and *position <= size.
+ * Input:    untrusted. A length is used only after its checksum passes, and is compared
+ *           with the bytes left by subtraction, which cannot overflow.
+ * Output:   on every status, header offsets are appended at starts[*count], and *position
+ *           is the offset of the first record not returned.
+ * Returns:  TFR_OK       buf ended on a record boundary
+ *           TFR_PARTIAL  buf ended inside a record; only the caller knows if that is EOF
+ *           TFR_FULL     *count reached capacity; call again with more room
+ *           TFR_BAD_LENGTH, TFR_BAD_PAYLOAD, TFR_TOO_LARGE   that record is at fault
+ */
+tfr_status tfr_scan(tfr_span buf, size_t *position, uint64_t max_record_bytes, bool check_payloads,
+                    int64_t *starts, size_t capacity, size_t *count);
+
+/* Return the first offset from `position` on that holds a header with a matching checksum
+ * and a length below 2^40, or buf.size if there is none. */
+size_t tfr_find_header(tfr_span buf, size_t position);
+
+/* Find the payload of the frame at `start`, without checksums. False if it is not inside buf. */
+TFR_INLINE bool tfr_payload_at(tfr_span buf, size_t start, tfr_span *payload) {
+    if (start > buf.size || buf.size - start < TFR_FRAME_BYTES) return false;
+    uint64_t length = tfr_load64(buf.data + start);
+    if (length > buf.size - start - TFR_FRAME_BYTES) return false;
+    *payload = (tfr_span){buf.data + start + TFR_HEADER_BYTES, (size_t)length};
+    return true;
+}
+
+#endif

@@ -1,0 +1,33 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+# Payloads, or (buffers, refs) pairs: a ref is a buffer's index << 32 | a header's offset in it.
+_Records: TypeAlias = Sequence[bytes] | Sequence[tuple[list[memoryview], NDArray[Any]]]
+# Values (a list, for bytes), row splits, step splits; None where the layout has none.
+_Column: TypeAlias = tuple[Any, Any, Any]
+
+crc_routine: str
+
+def scan(
+    data: memoryview, position: int, max_record_bytes: int, check_payloads: bool, /
+) -> tuple[bytes, int, int]:
+    """Return the header offsets (int64), the offset where the scan stopped, and why."""
+
+def find_header(data: memoryview, position: int, /) -> int:
+    """Return the offset of the next header whose checksum matches, or -1."""
+
+def payloads(records: _Records, /) -> list[bytes]:
+    """Copy the payloads out of their frames."""
+
+def compile_schema(slots: tuple[tuple[Any, ...], ...], read_lists: bool, flag_strangers: bool, /) -> object:
+    """Compile (key, is_list, kind, layout, count, width, min, max, required, fill) tuples."""
+
+def decode(
+    schema: object, records: _Records, allocate: Callable[[int, int], NDArray[Any]], /
+) -> tuple[list[_Column] | None, bytes]:
+    """Return a column a slot (None if a record is odd), and a flag a record (empty if all are 0).
+
+    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits.
+    """

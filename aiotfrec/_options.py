@@ -1,0 +1,116 @@
+"""The option objects of a stream."""
+
+import numbers
+import operator
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+BLOCK_BYTES = 256 * KIB  # Part of the order, and of the format of an index.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def whole_number(name: str, value: Any, minimum: int | None) -> int:
+    """Return `value` as a plain int, or raise a ValueError that names the option."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def _check(options: object, **minimums: int | None) -> None:
+    for name, minimum in minimums.items():
+        object.__setattr__(options, name, whole_number(name, getattr(options, name), minimum))
+
+
+def compression_name(compression: Any) -> str:
+    """Return "auto", "none", "gzip" or "zlib"."""
+    name = "none" if compression in (None, "") else str(compression).lower()
+    if name not in ("auto", "none", "gzip", "zlib"):
+        raise ValueError(f"compression must be 'auto', 'none', 'gzip' or 'zlib', not {compression!r}")
+    return name
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a stream may use. No limit changes the order of the records.
+
+    readers: the most reads in flight. Fast storage uses only a few.
+    decoders: threads that decode, and as many again that run a plain `transform`.
+    prefetch: batches that are decoded, or being decoded, ahead of the caller. Small
+        batches travel in groups of a few MiB, and a group counts as one.
+    buffer_bytes: undecoded bytes in flight. A larger record is admitted alone.
+    max_record_bytes: a record that claims more is an error.
+    read_timeout: seconds after which one storage request is an error; None waits for ever.
+    retries: further attempts at a request that failed with an error that can pass.
+    """
+
+    readers: int = 128
+    decoders: int = min(CORES, 8)
+    prefetch: int = min(CORES, 8) + 2
+    buffer_bytes: int = 128 * MIB
+    max_record_bytes: int = GIB
+    read_timeout: float | None = 60.0
+    retries: int = 5
+
+    def __post_init__(self) -> None:
+        _check(self, readers=1, decoders=1, prefetch=1, buffer_bytes=1, max_record_bytes=1, retries=0)
+        timeout: Any = self.read_timeout
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+            raise ValueError(f"read_timeout must be a positive number of seconds or None, not {timeout!r}")
+        if timeout == float("inf"):
+            object.__setattr__(self, "read_timeout", None)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """A seeded order that is new each epoch.
+
+    Blocks are taken in turn from up to `interleave` files until they fill a window of
+    `window_bytes`, whose records are then permuted. Two windows are in memory at a time.
+    """
+
+    seed: int = 0
+    window_bytes: int = 128 * MIB
+    interleave: int = 64
+
+    def __post_init__(self) -> None:
+        _check(self, seed=None, window_bytes=1, interleave=1)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process's share of each epoch: number `rank` of `world_size`.
+
+    `even=True` gives all ranks the same number of records and leaves out the few that
+    are over. `False` leaves out none. `None` means true when shuffled and indexed.
+    """
+
+    rank: int
+    world_size: int
+    even: bool | None = None
+
+    def __post_init__(self) -> None:
+        _check(self, rank=0, world_size=1)
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank must be below world_size, but {self.rank} >= {self.world_size}")
+        if self.even not in (None, True, False):
+            raise ValueError(f"even must be True, False or None, not {self.even!r}")
+
+    @classmethod
+    def from_env(cls, even: bool | None = None) -> Self:
+        """Read torchrun's variables or else SLURM's. With neither, this is the only rank."""
+        for rank, world_size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
+            found = {name: os.environ.get(name) or None for name in (rank, world_size)}
+            # A batch script has SLURM_NTASKS or SLURM_PROCID alone without being one of the tasks.
+            if not any(found.values()) or (rank == "SLURM_PROCID" and not all(found.values())):
+                continue
+            try:
+                place = [int(value or "") for value in found.values()]
+            except ValueError:
+                raise ValueError(f"{rank} and {world_size} must both be integers, but are {found}") from None
+            return cls(place[0], place[1], even)
+        return cls(0, 1, even)
