@@ -1,0 +1,94 @@
+"""Daemon threads for blocking calls. A `ThreadPoolExecutor` thread stuck in a read would hang the exit."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_Call = tuple["asyncio.Future[Any] | None", Callable[..., Any], tuple[Any, ...]]
+
+
+class DaemonPool:
+    """Starts threads as they are needed, up to `max_threads`. Use it from one loop at a time.
+
+    It serves as the executor of `loop.run_in_executor`, and so of aiofiles. Its futures
+    are already asyncio's, which saves wrapping a second future around each call.
+    """
+
+    def __init__(self, name: str, max_threads: int | None = None) -> None:
+        self._name, self._max_threads = f"aiotfrec-{name}", max_threads
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._idle: deque[None] = deque()  # a counter that needs no lock
+
+    def submit(self, function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
+        """Call `function` on a thread. Cancelling the future skips the call if it has not begun."""
+        future = asyncio.get_running_loop().create_future()
+        self._put((future, function, args))
+        return future
+
+    def post(self, function: Callable[..., object], /, *args: Any) -> None:
+        """Call `function` on a thread, for certain, and ignore how it ends."""
+        self._put((None, function, args))
+
+    def shutdown(self) -> None:
+        """Have the threads end after the calls that were already made."""
+        for _ in self._threads:
+            self._calls.put(None)
+
+    def join(self, deadline: float) -> None:
+        """Wait for the threads until `time.monotonic()` reaches `deadline`; leave stuck ones behind."""
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _put(self, call: _Call) -> None:
+        self._calls.put(call)
+        if self._idle:
+            self._idle.pop()
+        elif len(self._threads) != self._max_threads:
+            thread = threading.Thread(
+                target=_work, args=(self._calls, self._idle), name=self._name, daemon=True
+            )
+            thread.start()
+            self._threads.append(thread)
+
+
+def _work(calls: "queue.SimpleQueue[_Call | None]", idle: deque[None]) -> None:
+    while _run(calls.get(), idle):  # In a function, so that no buffer outlives its call.
+        pass
+
+
+def _run(call: _Call | None, idle: deque[None]) -> bool:
+    if call is None:
+        return False
+    future, function, args = call
+    result = error = None
+    try:
+        if not (future and future.cancelled()):
+            result = function(*args)
+    except BaseException as raised:
+        error = raised
+    idle.append(None)
+    if future:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+            future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+    return True
+
+
+def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+        return
+    if isinstance(error, StopIteration):  # A future refuses to hold it.
+        cause, error = error, RuntimeError("the call raised StopIteration")
+        error.__cause__ = cause
+    future.set_exception(error)
+    future.exception()  # A shutdown may come before anyone looks, and that is no cause to warn.
