@@ -1,0 +1,134 @@
+"""A stream's position, and its saved form. docs/shuffling.md gives the format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from .._options import whole_number
+from .shares import History, cut
+
+VERSION = 1
+_FILE_GROUPS = 32
+
+
+class Cursor(NamedTuple):
+    """Where the reading of one file goes on."""
+
+    run: int  # the file's place in this rank's order for the epoch
+    offset: int
+    record: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """What comes next. With only `epoch`, the start of that epoch."""
+
+    epoch: int
+    history: History = ()  # indexed
+    # Unindexed: the window's number, the open files and the next one at its start, and its rows consumed.
+    window: int = 0
+    cursors: tuple[Cursor, ...] = ()
+    next_run: int = 0
+    rows: int = 0
+
+    @property
+    def numbers(self) -> list[int]:
+        nested = [number for entry in (*self.history, *self.cursors) for number in entry]
+        return [self.epoch, self.window, self.next_run, self.rows, *nested]
+
+
+@dataclass(frozen=True)
+class State:
+    position: Position
+    order: dict[str, Any]  # the options that decide the order
+    epoch: int | None = None  # of the last batch received
+    step: int | None = None
+    files: dict[str, Any] | None = None  # their fingerprint, once they have been listed
+    records: int | None = None  # if indexed
+
+    @property
+    def batches(self) -> int:
+        return 0 if self.step is None else self.step + 1
+
+    def to_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = _as_json({"version": VERSION, **asdict(self)})
+        return saved
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def load_state(saved: Any) -> State:
+    """Check the form of what `state_dict()` once returned."""
+    if not isinstance(saved, Mapping) or "version" not in saved:
+        raise ValueError(f"state must be a dict from state_dict(), not {saved!r:.80}")
+    if saved["version"] != VERSION:
+        raise ValueError(
+            f"the state has format version {saved['version']!r}, but this release reads {VERSION}"
+        )
+
+    def natural(value: Any, minimum: int = 0) -> int:
+        return whole_number("a number", value, minimum)
+
+    try:
+        at, files = saved["position"], saved["files"]
+        position = Position(
+            history=tuple((natural(world_size, 1), natural(rows)) for world_size, rows in at["history"]),
+            cursors=tuple(Cursor(*map(natural, cursor)) for cursor in at["cursors"]),
+            **{name: natural(at[name]) for name in ("epoch", "window", "next_run", "rows")},
+        )
+        epoch, step, records = (
+            None if saved[n] is None else natural(saved[n]) for n in ("epoch", "step", "records")
+        )
+        if files is not None:
+            files = {name: natural(files[name]) for name in ("count", "bytes")} | {
+                name: list(files[name]) for name in ("names", "sizes")
+            }
+        return State(position, _as_json(dict(saved["order"])), epoch, step, files, records)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the state is damaged, or not from state_dict(): {error!r}") from None
+
+
+def check_order(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    for name, value in current.items():
+        if saved.get(name) != value:
+            hint = "; only an indexed stream can resume on another rank or world size" * (name == "shard")
+            raise ValueError(
+                f"the state is for {name}={saved.get(name)!r}, but the stream has {value!r}{hint}"
+            )
+
+
+def fingerprint(names: Sequence[str], sizes: Sequence[int]) -> dict[str, Any]:
+    """Describe files in a bounded size. They are hashed in groups, so that a difference can be located."""
+    import hashlib
+
+    def digests(values: Sequence[object]) -> list[str]:
+        texts = ("\0".join(map(str, values[group.start : group.stop])) for group in _groups(len(values)))
+        return [
+            hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).hexdigest() for text in texts
+        ]
+
+    return {"count": len(names), "bytes": sum(sizes), "names": digests(names), "sizes": digests(sizes)}
+
+
+def check_files(saved: dict[str, Any], current: dict[str, Any], names: Sequence[str]) -> None:
+    if saved["count"] != current["count"]:
+        raise ValueError(f"the state is for {saved['count']} files, but the stream has {current['count']}")
+    for aspect, word in (("names", "name (or place in the list)"), ("sizes", "size")):
+        for number, group in enumerate(_groups(len(names))):
+            if saved[aspect][number : number + 1] != [current[aspect][number]]:
+                which = (
+                    names[group[0]] if len(group) == 1 else f"one of {names[group[0]]} to {names[group[-1]]}"
+                )
+                raise ValueError(
+                    f"the state is for other files: the {word} of {which} differs "
+                    f"({saved['bytes']} bytes in all then, {current['bytes']} now)"
+                )
+
+
+def _groups(count: int) -> list[range]:
+    groups = min(count, _FILE_GROUPS)
+    return [cut(count, groups, group, even=False) for group in range(groups)]

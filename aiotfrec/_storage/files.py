@@ -1,0 +1,70 @@
+"""What the rest of the library knows of a file."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+class ChangedError(Exception):
+    """The file is no longer the one that was listed."""
+
+
+@dataclass(eq=False, slots=True)
+class File:
+    """One version of a file or folder, as it was when it was listed."""
+
+    path: str  # for people: as it was given, less any secrets
+    location: str  # for the backend
+    backend: "Backend"
+    size: int
+    stamp: str  # changes when the content does, and is the same on every machine
+    is_folder: bool = False
+    identity: Any = None  # whatever else the backend compares
+    compression: str | None = None  # once it is known
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+Request = tuple[File, int, int]  # offset and size
+
+
+class Backend(Protocol):
+    """Single attempts at requests. `Storage` adds timeouts and retries."""
+
+    local: bool
+
+    async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
+        """Return the files, None for each that is missing, and the seconds taken."""
+
+    async def children(self, folder: str) -> list[str]: ...
+
+    async def glob(self, pattern: str) -> list[str]: ...
+
+    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[memoryview], float]:
+        """Return exactly the ranges, and the seconds taken. If `fresh`, avoid caches."""
+
+    def forget(self, file: File) -> None:
+        """Let go of what is open for a file. A later read opens it again."""
+
+    async def aclose(self) -> None: ...
+
+
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
+
+
+def split_query(path: str) -> tuple[str, str]:
+    """Split off a URL's query. Outside HTTP a question mark may also be a wildcard."""
+    match = re.search(r"\?" if re.search(r"(^|::)https?://", path) else r"\?(?=[^/?]*=)", path)
+    return (path[: match.start()], path[match.start() :]) if match and is_url(path) else (path, "")
+
+
+def public(path: str) -> str:
+    """Return a path without the credentials and the query that a URL can hold."""
+    return re.sub(r"://[^/]*@", "://", split_query(path)[0]) if is_url(path) else path

@@ -1,0 +1,126 @@
+"""From what a caller gives as `files` to the files."""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from .._errors import logger
+from .._tasks.parallel import map_parallel
+from . import names
+from .files import File, is_url, public, split_query
+from .storage import Storage
+
+PathLike: TypeAlias = str | bytes | os.PathLike[Any]
+Files: TypeAlias = PathLike | Iterable[PathLike]
+
+_AT_COUNT = re.compile(r"(?P<name>.*)@(?P<total>\d+)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+
+
+def as_patterns(files: Files) -> tuple[str, ...]:
+    """Check `files` and turn it into strings. It does no I/O."""
+    single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
+    items: list[Any] = [files] if single else list(files)  # type: ignore[arg-type]
+    try:
+        patterns = [os.fsdecode(item) for item in items]
+    except TypeError:
+        raise ValueError(
+            f"files must be a path, a pattern, a URL or a list of these, not {files!r:.80}"
+        ) from None
+    if not patterns or not all(patterns):
+        raise ValueError("files is empty, or holds an empty name")
+    if isinstance(files, set | frozenset):
+        patterns.sort()  # A set's order differs from one process to the next.
+    return tuple(
+        unquote(pattern[7:]) if pattern.startswith("file://") else os.path.expanduser(pattern)
+        for pattern in patterns
+    )
+
+
+async def find_files(storage: Storage, patterns: Iterable[str], warn: bool = True) -> list[File]:
+    """Return the files in order. If `warn`, log the shards that a folder or glob lacks."""
+    patterns = list(patterns)
+    # A file that exists wins over reading its name as a pattern. A server is not asked that.
+    literal = [pattern for pattern in patterns if not (is_url(pattern) and _is_pattern(pattern))]
+    known = dict(zip(literal, await storage.stat(literal), strict=True))
+
+    async def expand(pattern: str) -> list[File]:
+        file = known.get(pattern)
+        if file and not file.is_folder:
+            return [file]
+        found = await (_folder(storage, pattern) if file else _matches(storage, pattern))
+        if warn and (missing := names.missing_shards(item.path for item in found)):
+            logger.warning(
+                "%s lacks %d of its shards: %s", public(pattern), len(missing), names.listed(missing)
+            )
+        return found
+
+    return [file for found in await map_parallel(expand, patterns, 16) for file in found]
+
+
+def _is_pattern(pattern: str) -> bool:
+    path = split_query(pattern)[0]
+    path = re.sub(r"^.*?://[^/]*@|://\[[^/]*\]", "", path)  # a login, an IPv6 host
+    return glob.has_magic(path) or bool(_AT_COUNT.fullmatch(path))
+
+
+def _not_found(problem: str, pattern: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, problem, public(pattern))
+
+
+async def _stat_all(storage: Storage, paths: list[str]) -> list[File]:
+    files = []
+    for path, file in zip(paths, await storage.stat(paths), strict=True):
+        if file is None:
+            raise _not_found("The file is listed, but is gone or a broken link", path)
+        files.append(file)
+    return files
+
+
+async def _folder(storage: Storage, folder: str) -> list[File]:
+    entries = sorted(await storage.children(folder))
+    found = await _stat_all(storage, [path for path in entries if names.is_data(path)])
+    if files := [file for file in found if not file.is_folder]:
+        return files
+    holds = names.listed([public(path).rstrip("/") for path in entries]) or "nothing"
+    hint = "; to look into its folders, use a glob" if found else ""
+    raise _not_found(f"No data files in the folder (it holds {holds}{hint})", folder)
+
+
+async def _matches(storage: Storage, pattern: str) -> list[File]:
+    if match := _AT_COUNT.fullmatch(pattern):
+        return await _numbered(storage, pattern, match["name"] + match["suffix"], int(match["total"]))
+    if not _is_pattern(pattern):
+        raise _not_found("No such file or folder", pattern)
+    found = await _stat_all(
+        storage, sorted({path for path in await storage.glob(pattern) if not names.is_ours(path)})
+    )
+    files = [file for file in found if not file.is_folder]
+    if not files:  # Then the pattern means folders.
+        for folder in found:
+            files += await _folder(storage, folder.path)
+    if not files:
+        raise _not_found("No file matches the pattern", pattern)
+    return files
+
+
+async def _numbered(storage: Storage, pattern: str, name: str, total: int) -> list[File]:
+    """Expand name@N. Its shards may carry the suffix before or after their numbers."""
+    stem, suffix = names.split_suffix(name)
+    forms = [(name, ""), (stem, suffix), os.path.splitext(name)]
+    forms += [
+        (stem, usual) for usual in (".tfrecord", ".tfrecord.gz", ".tfrecord.zz", ".tfrecords", ".gz")
+    ] * (not suffix)
+    for number in sorted({0, total - 1} if total else ()):
+        probes = await storage.stat([names.shard_name(stem, number, total, suffix) for stem, suffix in forms])
+        for (stem, suffix), probe in zip(forms, probes, strict=True):
+            if probe:
+                paths = [names.shard_name(stem, number, total, suffix) for number in range(total)]
+                files = await storage.stat(paths)
+                if missing := [public(path) for path, file in zip(paths, files, strict=True) if not file]:
+                    raise _not_found(f"Shards are missing ({names.listed(missing)})", pattern)
+                return [file for file in files if file]
+    raise _not_found(f"No shard such as {public(names.shard_name(name, 0, total, ''))} exists", pattern)

@@ -1,0 +1,174 @@
+"""Files on a disk or a mount: unbuffered, positional reads through aiofiles, on daemon threads."""
+
+import errno
+import fnmatch
+import glob
+import os
+import stat
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from aiofiles.ospath import wrap  # type: ignore[attr-defined,unused-ignore]
+
+from .._buffers import BufferPool
+from .._tasks.threads import DaemonPool
+from .files import ChangedError, File, Request
+
+T = TypeVar("T")
+
+
+@wrap  # type: ignore[untyped-decorator,unused-ignore]
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def on_thread(pool: DaemonPool, function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    """Make a blocking file call through aiofiles, on one of our threads."""
+    result: Awaitable[T] = _call(function, *args, executor=pool)
+    return result
+
+
+class _Descriptor:
+    """Opened by its first read and, once retired, closed by whichever thread uses it last."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._fd: int | None = None
+        self._users = 1  # its owner, until `release`
+        self._lock = threading.Lock()  # never held over a call that can block
+        self._opening = threading.Lock()
+
+    def __enter__(self) -> int:
+        with self._lock:
+            self._users += 1
+        try:
+            with self._opening:
+                if self._fd is None:
+                    self._fd = _open(self._location)
+                return self._fd
+        except BaseException:
+            self.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users or self._fd is None:
+                return
+            fd, self._fd = self._fd, None
+        os.close(fd)
+
+
+def _open(location: str) -> int:
+    return os.open(location, os.O_RDONLY | os.O_NONBLOCK)  # A pipe put in the file's place must not block.
+
+
+class LocalBackend:
+    local = True
+
+    def __init__(self, threads: DaemonPool, buffers: BufferPool) -> None:
+        self._threads, self._buffers = threads, buffers
+        self._descriptors: dict[File, _Descriptor] = {}
+
+    async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
+        return await on_thread(self._threads, _timed, self._stat, [(path,) for path in paths])
+
+    async def children(self, folder: str) -> list[str]:
+        # Names only: asking each entry what it is would be one slow request after another.
+        return [os.path.join(folder, name) for name in await on_thread(self._threads, os.listdir, folder)]
+
+    async def glob(self, pattern: str) -> list[str]:
+        return await on_thread(self._threads, _glob, pattern)
+
+    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[memoryview], float]:
+        calls = [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
+        return await on_thread(self._threads, _timed, self._read, calls)
+
+    def forget(self, file: File) -> None:
+        if descriptor := self._descriptors.pop(file, None):
+            self._threads.post(descriptor.release)  # On a mount, even closing can block.
+
+    async def aclose(self) -> None:
+        for file in list(self._descriptors):
+            self.forget(file)
+
+    def _descriptor(self, file: File, size: int) -> _Descriptor | None:
+        if size == file.size:
+            return None  # The one read opens and closes the file.
+        return self._descriptors.get(file) or self._descriptors.setdefault(file, _Descriptor(file.location))
+
+    def _stat(self, path: str) -> File | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if not is_folder and not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.ESPIPE, "not a regular file; pipes and devices cannot be read by offset")
+        location = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        identity = status.st_ino, status.st_ctime_ns, status.st_nlink
+        return File(path, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity)
+
+    def _read(
+        self, file: File, descriptor: _Descriptor | None, offset: int, size: int, fresh: bool
+    ) -> memoryview:
+        if descriptor:
+            with descriptor as fd:
+                return self._read_from(fd, file, offset, size, fresh)
+        fd = _open(file.location)
+        try:
+            return self._read_from(fd, file, offset, size, fresh)
+        finally:
+            os.close(fd)
+
+    def _read_from(self, fd: int, file: File, offset: int, size: int, fresh: bool) -> memoryview:
+        if fresh and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(fd, offset & ~4095, size + 8192, os.POSIX_FADV_DONTNEED)
+        buffer, filled = self._buffers.empty(size).data, 0
+        while filled < size and (count := os.preadv(fd, [buffer[filled:]], offset + filled)):
+            filled += count
+        _check_unchanged(file, os.fstat(fd))  # After the read, so that no byte of another version gets by.
+        if filled < size:
+            raise OSError(
+                errno.EIO, f"the file ended at byte {offset + filled} of {file.size}; did it shrink?"
+            )
+        return buffer
+
+
+def _timed(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> tuple[list[T], float]:
+    start = time.perf_counter()
+    return [function(*arguments) for arguments in calls], time.perf_counter() - start
+
+
+def _check_unchanged(file: File, status: os.stat_result) -> None:
+    inode, changed_ns, links = file.identity
+    if status.st_size != file.size:
+        raise ChangedError(f"its size went from {file.size} to {status.st_size} bytes")
+    if str(status.st_mtime_ns) != file.stamp:
+        raise ChangedError("it was modified or replaced")
+    # Some mounts make up inode numbers, so a new one alone means nothing.
+    if (status.st_ino != inode and status.st_ctime_ns != changed_ns) or (links and not status.st_nlink):
+        raise ChangedError("it was replaced or deleted")
+
+
+def _glob(pattern: str) -> list[str]:
+    """Like `glob.glob`, which however takes a folder that cannot be listed for an empty one."""
+    folder, name = os.path.split(pattern)
+    if "**" in pattern:
+        return glob.glob(pattern, recursive=True)
+    if not glob.has_magic(pattern):
+        return [pattern] if os.path.lexists(pattern) else []
+    found = []
+    for parent in _glob(folder) if glob.has_magic(folder) and not os.path.isdir(folder) else [folder]:
+        try:
+            names = os.listdir(parent or ".")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        visible = [item for item in names if name.startswith(".") or not item.startswith(".")]
+        found += [os.path.join(parent, item) for item in fnmatch.filter(visible, name)] if name else [parent]
+    return found

@@ -1,0 +1,201 @@
+"""Writing TFRecord files and sets of shards. Everything here blocks."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from .._errors import logger
+from .._format.frames import FRAME_BYTES, HEADER_BYTES, frame
+from .._format.index import SIDECAR_SUFFIX, IndexBuilder, sample_digest, sample_ranges
+from .._format.inflate import WINDOW_BITS
+from .._options import MIB, compression_name, whole_number
+from . import names
+from .atomic import AtomicFile, write_whole
+from .files import is_url
+
+_BUFFER_BYTES = MIB
+_DEFAULT_SHARD_BYTES = 256 * MIB
+
+
+def writing_compression(path: str, compression: str) -> str:
+    name = compression_name(compression)
+    return names.compression_of_suffix(path) if name == "auto" else name
+
+
+class RecordFile:
+    """`add` frames, then `finish` and `publish`; or `discard`. After a failed write it cannot be finished."""
+
+    def __init__(self, path: str, compression: str) -> None:
+        self._path, self._compression = path, compression
+        self._file = AtomicFile(path)
+        self._deflater = None if compression == "none" else zlib.compressobj(wbits=WINDOW_BITS[compression])
+        self._buffer = bytearray()
+        self._index = IndexBuilder()
+        self._broken = False
+        self._forgotten = weakref.finalize(
+            self, _never_closed, self._file, path, self._buffer, self._deflater, os.getpid()
+        )
+        self.size = 0  # before compression
+
+    def add(self, framed: bytes) -> None:
+        self._index.add(self.size)
+        self.size += len(framed)
+        self._buffer += framed
+        if len(self._buffer) >= _BUFFER_BYTES:
+            self.flush(zlib.Z_NO_FLUSH)
+
+    def flush(self, mode: int = zlib.Z_SYNC_FLUSH) -> None:
+        if self._broken:
+            raise OSError(f"{self._path} is incomplete, because an earlier write failed")
+        self._broken = True  # unless this gets to its end
+        deflater = self._deflater
+        self._file.write(deflater.compress(self._buffer) + deflater.flush(mode) if deflater else self._buffer)
+        self._buffer.clear()
+        self._broken = False
+
+    def finish(self) -> None:
+        self.flush(zlib.Z_FINISH)
+        self._file.finish()
+        self._deflater = None
+        self._forgotten.detach()  # It would keep the deflater's memory; whoever finishes also publishes.
+
+    def publish(self, path: str | None = None, sidecar: bool = False) -> None:
+        target = path or self._path
+        index = self._index_bytes() if sidecar else None
+        with contextlib.suppress(OSError):  # It describes the file that is about to be replaced.
+            os.unlink(target + SIDECAR_SUFFIX)
+        self._file.publish(path)
+        if index:
+            write_whole(target + SIDECAR_SUFFIX, index)
+
+    def discard(self) -> None:
+        self._forgotten.detach()
+        self._file.discard()
+
+    def _index_bytes(self) -> bytes:
+        with open(self._file.temporary, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            pieces = [os.pread(file.fileno(), length, offset) for offset, length in sample_ranges(size)]
+        return self._index.finish(self._compression, self.size).to_bytes(size, sample_digest(pieces))
+
+
+def _never_closed(file: AtomicFile, path: str, buffer: bytearray, deflater: Any, pid: int) -> None:
+    """Whether the caller was done is unknown, so the records are kept, but not under the file's name."""
+    if os.getpid() == pid:
+        with contextlib.suppress(OSError, ValueError, zlib.error):
+            file.write(deflater.compress(buffer) + deflater.flush() if deflater else buffer)
+        file.abandon()
+        logger.warning("the writer of %s was never closed, so its records are in %s", path, file.temporary)
+
+
+class ShardSet:
+    """`add` payloads, then `close` or `discard`. Read in name order, the shards keep the rows' order."""
+
+    def __init__(
+        self,
+        prefix: str,
+        num_shards: int | None,
+        max_bytes: int | None,
+        index: bool,
+        compression: str,
+        rows: int | None,
+    ) -> None:
+        """`rows` is their number, if that is known."""
+        if num_shards is not None and max_bytes is not None:
+            raise ValueError("give num_shards or max_bytes, not both")
+        self._count = None if num_shards is None else whole_number("num_shards", num_shards, 1)
+        self._max_bytes = (
+            _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
+        )
+        if not os.path.basename(prefix):
+            raise ValueError(f"prefix must end in a name, such as {os.path.join(prefix, 'train')!r}")
+        self._compression, self._index = writing_compression(prefix, compression), index
+        self._stem, suffix = names.split_suffix(prefix)
+        self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
+        self._rows, self._added = rows, 0
+        self._files: list[RecordFile] = []
+        self._spool: IO[bytes] | None = None
+
+    def add(self, payloads: Iterable[bytes]) -> None:
+        for framed in map(frame, payloads):
+            if self._count and self._count > 1 and self._rows is None:
+                # Equal shards need the number of rows, so until that is known they wait on the disk.
+                self._spool = self._spool or tempfile.TemporaryFile(dir=self._folder(), prefix=".")  # noqa: SIM115
+                self._spool.write(framed)
+                self._added += 1
+            else:
+                self._place(framed)
+
+    def close(self) -> list[str]:
+        if self._spool:
+            self._rows, self._added = self._added, 0
+            with self._spool as spool:
+                for framed in _frames(spool):
+                    self._place(framed)
+        while len(self._files) < (self._count or 1):
+            self._next_file()
+        self._files[-1].finish()
+        total = len(self._files)
+        paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
+        for file, path in zip(self._files, paths, strict=True):
+            file.publish(path, self._index)
+        self._warn_of_older_sets(paths)
+        return paths
+
+    def discard(self) -> None:
+        if self._spool:
+            self._spool.close()
+        for file in self._files:
+            file.discard()
+
+    def _folder(self) -> str:
+        folder = os.path.dirname(self._stem) or "."
+        if not is_url(folder):
+            os.makedirs(folder, exist_ok=True)
+        return folder
+
+    def _place(self, framed: bytes) -> None:
+        if self._count:
+            wanted = 1 + min(self._added * self._count // max(self._rows or 0, self._count), self._count - 1)
+            full = len(self._files) < wanted
+        else:
+            full = not self._files or self._files[-1].size + len(framed) > self._max_bytes
+        if full:
+            self._next_file()
+        self._files[-1].add(framed)
+        self._added += 1
+
+    def _next_file(self) -> None:
+        if self._files:
+            self._files[-1].finish()
+        else:
+            self._folder()
+        provisional = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
+        self._files.append(RecordFile(provisional, self._compression))
+
+    def _warn_of_older_sets(self, paths: list[str]) -> None:
+        ours, stem = set(map(os.path.basename, paths)), os.path.basename(self._stem)
+        sets = names.shard_sets(name for name in os.listdir(self._folder()) if not names.is_ours(name))
+        older = [
+            name
+            for key, found in sets.items()
+            if key[0] == stem
+            for name in found.values()
+            if name not in ours
+        ]
+        if older:
+            logger.warning(
+                "older shards of %s remain, and a glob would read them too: %s",
+                self._stem,
+                names.listed(sorted(older)),
+            )
+
+
+def _frames(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    while header := file.read(HEADER_BYTES):
+        yield header + file.read(int.from_bytes(header[:8], "little") + FRAME_BYTES - HEADER_BYTES)
