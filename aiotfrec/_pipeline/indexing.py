@@ -1,0 +1,172 @@
+"""Getting each file's index: from the cache, from a sidecar, or by reading the file."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .._errors import DataLossError, logger
+from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, parse_index, sample_digest, sample_ranges
+from .._format.rows import Chunk
+from .._options import BLOCK_BYTES
+from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
+from .._storage.files import File, is_url, split_query
+from .._storage.index_cache import IndexCache
+from .._tasks.parallel import map_parallel
+from .reader import RunReader
+from .session import Session
+from .stats import log_skip
+
+T = TypeVar("T")
+
+_LOG_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+# Another process that holds a claim gets this long, and a second for each 5 MB.
+_PATIENCE_SECONDS, _PATIENCE_BYTES_PER_SECOND = 30.0, 5e6
+
+
+async def load_table(session: Session, files: Sequence[File], head_start: float = 0.0) -> BlockTable:
+    block_bytes = planning_block_bytes(sum(file.size for file in files))
+    indexes = await load_indexes(session, files, block_bytes, head_start)
+    return BlockTable.of([FileBlocks(i.offsets, i.counts, i.end, i.compression == "none") for i in indexes])
+
+
+async def load_indexes(
+    session: Session, files: Sequence[File], block_bytes: int = BLOCK_BYTES, head_start: float = 0.0
+) -> list[FileIndex]:
+    """Return an index a file. Ranks give different values of `head_start` (0 to 1) to start far apart."""
+    indexer = _Indexer(session, list(dict.fromkeys(files)), block_bytes)
+    try:
+        await indexer.run(head_start)
+    finally:
+        session.storage.threads.post(indexer.cache.close)
+    return [indexer.found[file] for file in files]
+
+
+async def sample_of(session: Session, file: File) -> bytes:
+    storage = session.storage
+    storage.hold(file)
+    try:
+        pieces = await storage.read_many([(file, *extent) for extent in sample_ranges(file.size)])
+    finally:
+        storage.release(file)
+    for piece in pieces:
+        if isinstance(piece, Exception):
+            raise piece
+    return sample_digest([bytes(piece) for piece in pieces if isinstance(piece, memoryview)])
+
+
+async def build_index(session: Session, file: File, salvage: bool = False) -> FileIndex:
+    """Walk a file's headers. With `salvage`, each damaged range takes the place of one record."""
+    builder = IndexBuilder()
+    with contextlib.closing(RunReader(session, file, salvage=salvage, check_payloads=salvage)) as reader:
+        while piece := await reader.next():
+            if isinstance(piece, Chunk):
+                builder.add_many(piece.base, piece.starts)
+            elif piece.end > piece.offset:
+                builder.add(piece.offset)
+            else:  # The compressed stream broke between two records, so there is no place to keep.
+                log_skip(piece)
+                session.meter.skipped += 1
+        return builder.finish(file.compression or "none", reader.offset)
+
+
+class _Indexer:
+    def __init__(self, session: Session, files: list[File], block_bytes: int) -> None:
+        self._session, self._files, self._block_bytes = session, files, block_bytes
+        self.cache = IndexCache()
+        self.found: dict[File, FileIndex] = {}
+        self._keys: dict[File, bytes] = {}  # what a cache entry must match
+        self._left_bytes = self._total_bytes = 0
+        self._logged = time.monotonic()
+
+    async def run(self, head_start: float) -> None:
+        session = self._session
+        with session.meter.waits["read"]:
+            await map_parallel(
+                self._look_up, self._files, 4 if session.storage.fast else session.limits.readers
+            )
+        missing = [file for file in self._files if file not in self.found]
+        self._left_bytes = self._total_bytes = sum(file.size for file in missing)
+        first = int(len(missing) * head_start)
+        workers = min(2 * session.limits.decoders if session.storage.fast else 32, session.limits.readers)
+        session.readahead.width = max(min(workers, len(missing)), 1)
+        await map_parallel(self._build_unless_claimed, missing[first:] + missing[:first], workers)
+        await map_parallel(self._wait_or_build, [file for file in missing if file not in self.found], workers)
+
+    async def _cached(self, default: T, method: Callable[..., T], *args: Any) -> T:
+        try:
+            return await self._session.storage.blocking(method, *args)
+        except TimeoutError:
+            return default
+
+    def _use(self, file: File, index: FileIndex | None) -> bool:
+        if index is None or self._session.source.compression not in ("auto", index.compression):
+            return False
+        file.compression = index.compression
+        self.found[file] = index if self._block_bytes == BLOCK_BYTES else index.coarsened(self._block_bytes)
+        return True
+
+    async def _from_cache(self, file: File) -> bool:
+        return self._use(
+            file, parse_index(await self._cached(b"", self.cache.load, file), file.size, self._keys[file])
+        )
+
+    async def _look_up(self, file: File) -> None:
+        sample = await sample_of(self._session, file)
+        self._keys[file] = sample_digest([sample, file.stamp.encode()])
+        if not await self._from_cache(file):
+            self._use(file, parse_index(await self._sidecar(file), file.size, sample))
+
+    async def _sidecar(self, file: File) -> bytes:
+        path = file.location if file.backend.local or is_url(file.location) else file.path
+        if split_query(path)[1]:
+            return b""  # The signature is for the data alone.
+        storage = self._session.storage
+        try:
+            sidecar = (await storage.stat([path + SIDECAR_SUFFIX]))[0]
+            usable = sidecar and 0 < sidecar.size <= max(file.size // 16, 4096) and not sidecar.is_folder
+            return bytes(await storage.read(sidecar, 0, sidecar.size)) if sidecar and usable else b""
+        except OSError:
+            return b""
+
+    async def _build_unless_claimed(self, file: File) -> bool:
+        if not await self._cached(True, self.cache.claim, file):
+            return False
+        if not await self._from_cache(file):
+            await self._build(file)
+        self._session.storage.threads.post(self.cache.release, file)
+        self._note_progress(file)
+        return True
+
+    async def _wait_or_build(self, file: File) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS + file.size / _PATIENCE_BYTES_PER_SECOND
+        while not await self._build_unless_claimed(file):
+            if time.monotonic() > deadline:  # The other process may be alive but stuck.
+                return await self._build(file)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _build(self, file: File) -> None:
+        try:
+            index = await build_index(self._session, file)
+        except DataLossError:
+            if not self._session.source.skip:
+                raise
+            # It is not stored, or a later run that does not skip would miss the damage.
+            self._use(file, await build_index(self._session, file, salvage=True))
+        else:
+            self._use(file, index)
+            await self._cached(None, self.cache.store, file, index.to_bytes(file.size, self._keys[file]))
+
+    def _note_progress(self, file: File) -> None:
+        self._left_bytes -= file.size
+        if time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            logger.warning(  # A warning, because a job that is silent for minutes looks hung.
+                "indexing: %d of %d files, %.0f of %.0f MB; `aiotfrec index` saves this wait",
+                len(self.found),
+                len(self._files),
+                (self._total_bytes - self._left_bytes) / 1e6,
+                self._total_bytes / 1e6,
+            )

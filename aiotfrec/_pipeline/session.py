@@ -1,0 +1,89 @@
+"""What all readers of one job share."""
+
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from .._buffers import BufferPool
+from .._storage.files import File
+from .._storage.listing import find_files
+from .._storage.storage import Storage
+from .._tasks.coordinator import Coordinator
+from .._tasks.loop_thread import LoopThread
+from .._tasks.threads import DaemonPool
+from .budget import Budget
+from .readahead import ReadAhead
+from .settings import Source
+from .stats import Meter
+
+T = TypeVar("T")
+
+_STUCK_SECONDS = 0.3  # A thread that has not ended by then is left behind.
+
+
+class Session:
+    def __init__(self, source: Source, meter: Meter, turnover_bytes: int) -> None:
+        self.source, self.limits, self.meter = source, source.limits, meter
+        self.tasks = Coordinator()
+        self.buffers = BufferPool(turnover_bytes)  # for bytes as they were read
+        self.arrays = BufferPool()  # for batches
+        self.storage = Storage(self.limits, source.storage_options, self.buffers, meter)
+        self.readahead = ReadAhead(self.storage, self.limits, self.tasks, meter)
+        self.decoders = DaemonPool("decode", self.limits.decoders)
+        self.inflaters = DaemonPool("inflate", self.limits.decoders)
+        self.transformers = DaemonPool("transform", self.limits.decoders)
+        self.inflated = Budget(self.limits.buffer_bytes // 4)
+        self.unopened: OrderedDict[Any, None] = OrderedDict()  # announced contents, in order
+        meter.fills["inflate"] = self.inflated.fill
+
+    async def find_files(self, warn: bool = True) -> list[File]:
+        with self.meter.waits["read"]:
+            files = await find_files(self.storage, self.source.patterns, warn)
+        for file in files:
+            file.compression = None if self.source.compression == "auto" else self.source.compression
+        return files
+
+    async def aclose(self) -> None:
+        pools = [self.decoders, self.inflaters, self.transformers]
+        for pool in pools:
+            pool.shutdown()
+        self.meter.fills.clear()
+        self.unopened.clear()
+        self.readahead.clear()
+        try:
+            await self.storage.aclose()
+        finally:
+            self.buffers.close()
+            self.arrays.close()
+            deadline = time.monotonic() + _STUCK_SECONDS
+            for pool in (*pools, self.storage.threads):
+                pool.join(deadline)
+
+
+@contextlib.asynccontextmanager
+async def open_session(
+    source: Source, meter: Meter | None = None, turnover_bytes: int = 0
+) -> AsyncIterator[Session]:
+    """Use it on a loop thread only: leaving it waits, and blocks, for the threads."""
+    session = Session(source, meter or Meter(), turnover_bytes)
+    async with contextlib.aclosing(session), session.tasks:
+        yield session
+
+
+def start_job(
+    source: Source, job: Callable[[Session], Awaitable[T]], meter: Meter | None = None
+) -> LoopThread[T]:
+    """Run `job` in a session on a loop thread. Take its `result()`, or await `aresult()`."""
+
+    async def main() -> T:
+        async with open_session(source, meter) as session:
+            task = session.tasks.spawn(_awaited(job, session))
+            return await task
+
+    return LoopThread(main).start()
+
+
+async def _awaited(job: Callable[[Session], Awaitable[T]], session: Session) -> T:
+    return await job(session)

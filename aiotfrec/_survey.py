@@ -1,0 +1,67 @@
+"""Questions about a whole data set. Each runs on a loop thread, so it works inside a running loop too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._features import Schema
+from ._options import Limits
+from ._pipeline.indexing import load_table
+from ._pipeline.sampling import infer_schema
+from ._pipeline.session import Session, start_job
+from ._pipeline.settings import make_source
+from ._storage.listing import Files
+
+
+async def _count(session: Session) -> int:
+    return (await load_table(session, await session.find_files())).records
+
+
+async def _infer(session: Session) -> Schema:
+    return await infer_schema(session, await session.find_files(), streaming=False)
+
+
+def count(
+    files: Files,
+    *,
+    compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+) -> int:
+    """Return the number of records. It builds and caches the index, which checks headers but not payloads."""
+    return start_job(make_source(files, compression, storage_options, limits), _count).result()
+
+
+async def acount(
+    files: Files,
+    *,
+    compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+) -> int:
+    """`count`, awaited."""
+    return await start_job(make_source(files, compression, storage_options, limits), _count).aresult()
+
+
+def infer_features(
+    files: Files,
+    *,
+    compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+) -> Schema:
+    """Work out `.features` and `.sequence_features` from the data, as `stream(files)` does.
+
+    Up to 16 MiB (uncompressed) are read whole; of more, the first records of up to 64 files.
+    """
+    return start_job(make_source(files, compression, storage_options, limits), _infer).result()
+
+
+async def ainfer_features(
+    files: Files,
+    *,
+    compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+) -> Schema:
+    """`infer_features`, awaited."""
+    return await start_job(make_source(files, compression, storage_options, limits), _infer).aresult()
