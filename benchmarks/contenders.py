@@ -1,0 +1,200 @@
+"""The readers that are compared. Each is made for a workload, and yields each batch's labels."""
+
+import asyncio
+import itertools
+import os
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import aiotfrec
+from aiotfrec import ImageFeature, RawFeature, VarLenFeature
+
+
+def open_stream(workload, files, epochs, **options):
+    return aiotfrec.stream(
+        files,
+        workload.features,
+        sequence_features=workload.sequence_features or None,
+        batch_size=workload.batch_size,
+        shuffle=workload.shuffled,
+        epochs=epochs,
+        **options,
+    )
+
+
+class Ours:
+    """Our defaults, under `async for` on asyncio's own loop."""
+
+    variants = ("",)
+
+    def __init__(self, workload, files, **options):
+        self.workload, self.files, self.options = workload, files, options
+
+    def run(self, variant, epochs, consume):
+        async def main():
+            async for batch in open_stream(self.workload, self.files, epochs, **self.options):
+                consume(batch["label"])
+
+        asyncio.run(main())
+
+
+class TfData:
+    """Batched before parsing, and prefetched; serial, or interleaving whole batches."""
+
+    def __init__(self, workload, files, widths=(2, 8, 16), buffers=(None, 2 << 20)):
+        import tensorflow as tf
+
+        self.tf, self.workload, self.files = tf, workload, files
+        self.variants = list(itertools.product((0, *widths), buffers))
+
+    def spec(self, feature):
+        tf = self.tf
+        if isinstance(feature, RawFeature | ImageFeature):
+            return tf.io.FixedLenFeature([], tf.string)
+        dtype = tf.string if feature.dtype == object else tf.as_dtype(feature.dtype)
+        if isinstance(feature, VarLenFeature):
+            return tf.io.RaggedFeature(dtype)  # Faster than VarLenFeature's sparse indices.
+        return getattr(tf.io, type(feature).__name__)(feature.shape, dtype)
+
+    def parse(self, records):
+        tf, workload = self.tf, self.workload
+        specs = {name: self.spec(feature) for name, feature in workload.features.items()}
+        if workload.sequence_features:
+            lists = {name: self.spec(feature) for name, feature in workload.sequence_features.items()}
+            context, steps, lengths = tf.io.parse_sequence_example(records, specs, lists)
+            return context | steps | {"steps": next(iter(lengths.values()))}
+        batch = tf.io.parse_example(records, specs)
+        for name, feature in workload.features.items():
+            if isinstance(feature, RawFeature):
+                batch[name] = tf.reshape(tf.io.decode_raw(batch[name], feature.dtype), [-1, *feature.shape])
+            elif isinstance(feature, VarLenFeature):  # Plain tensors cost less in Python.
+                batch[name], batch["row_splits"] = batch[name].values, batch[name].row_splits
+        return batch
+
+    def decode_image(self, example):
+        tf, size = self.tf, self.workload.features["image"].size
+        return example | {"image": tf.image.resize(tf.io.decode_jpeg(example["image"], 3), size)}
+
+    def dataset(self, width, buffer_size, epochs):
+        tf, workload = self.tf, self.workload
+        auto = tf.data.AUTOTUNE
+        compression = "GZIP" if workload.compression == "gzip" else ""
+        names = tf.data.Dataset.from_tensor_slices(self.files)
+
+        def read(name):
+            return tf.data.TFRecordDataset(name, compression, buffer_size)
+
+        def interleave(source, function):
+            return source.interleave(function, width, num_parallel_calls=width, deterministic=False)
+
+        if workload.shuffled:
+            # A buffer of as many records as our default window holds.
+            size = sum(map(os.path.getsize, self.files)) / aiotfrec.count(self.files)
+            records = (
+                interleave(names, lambda name: read(name).batch(256)).unbatch() if width else read(names)
+            )
+            records = records.shuffle(int(aiotfrec.Shuffle().window_bytes / size))
+            data = records.batch(workload.batch_size).repeat(epochs).map(self.parse, auto)
+        elif width:
+            data = interleave(names.repeat(epochs), lambda name: read(name).batch(workload.batch_size))
+            if len(self.files) > 100:  # Each file is less than a batch.
+                data = data.rebatch(workload.batch_size)
+            data = data.map(self.parse, auto)
+        else:
+            data = read(names.repeat(epochs)).batch(workload.batch_size).map(self.parse, auto)
+        if "image" in workload.features:
+            data = data.unbatch().map(self.decode_image, auto).batch(workload.batch_size)
+        return data.prefetch(auto)
+
+    def run(self, variant, epochs, consume):
+        for batch in self.dataset(*variant, epochs):
+            consume(batch["label"].numpy())
+
+
+class TfRecordPackage:
+    """The `tfrecord` package's loader, with batches stacked by numpy. It verifies no checksum."""
+
+    variants = ("",)
+
+    def __init__(self, workload, files):
+        from tfrecord.reader import tfrecord_loader
+
+        self.loader, self.workload, self.files = tfrecord_loader, workload, files
+
+    def run(self, variant, epochs, consume):
+        workload = self.workload
+        compression = "gzip" if workload.compression == "gzip" else None
+        names = list(workload.features)
+        loaders = (
+            self.loader(path, None, names, compression_type=compression) for path in self.files * epochs
+        )
+        rows = itertools.chain.from_iterable(loaders)
+        while some := list(itertools.islice(rows, workload.batch_size)):
+            batch = {name: self.stack(workload.features[name], [row[name] for row in some]) for name in names}
+            consume(batch["label"])
+
+    @staticmethod
+    def stack(feature, values):
+        if isinstance(feature, RawFeature):
+            return np.frombuffer(b"".join(values), feature.dtype).reshape(-1, *feature.shape)
+        return values if feature.dtype == object else np.concatenate(values)
+
+
+class Limit:
+    """Only reading, inflating and checksumming the bytes, on all cores."""
+
+    variants = (256 << 10, 1 << 20)
+
+    def __init__(self, workload, files):
+        self.compressed, self.files = workload.compression == "gzip", files
+
+    def run(self, variant, epochs, consume):
+        from crc32c import crc32c
+        from isal import isal_zlib
+
+        local = threading.local()
+
+        def read(path):
+            buffer = local.__dict__.setdefault("buffer", memoryview(bytearray(variant)))
+            inflater = isal_zlib.decompressobj(31)
+            with open(path, "rb", buffering=0) as file:
+                while count := file.readinto(buffer):
+                    crc32c(inflater.decompress(buffer[:count]) if self.compressed else buffer[:count])
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(read, self.files * epochs))
+
+
+class RawReads:
+    """64 threads that only read ranges of 1 MiB, in order."""
+
+    variants = ("",)
+
+    def __init__(self, workload, files):
+        self.files = files
+
+    def run(self, variant, epochs, consume):
+        with ThreadPoolExecutor(64) as pool:
+            buffers = queue.SimpleQueue()
+            for _ in range(64):
+                buffers.put(bytearray(1 << 20))
+
+            def read(job):
+                buffer = buffers.get()
+                os.preadv(job[0], [buffer], job[1])
+                buffers.put(buffer)
+
+            for _ in range(epochs):
+                for start in range(0, len(self.files), 512):
+                    fds = list(
+                        pool.map(lambda path: os.open(path, os.O_RDONLY), self.files[start : start + 512])
+                    )
+                    list(
+                        pool.map(
+                            read, [(fd, at) for fd in fds for at in range(0, os.fstat(fd).st_size, 1 << 20)]
+                        )
+                    )
+                    list(pool.map(os.close, fds))
