@@ -9,8 +9,8 @@ import numpy as np
 
 from .._errors import DecodeError, logger
 from .._features import BYTES, FeatureMap
-from .._native import backend
-from .._ragged import Column, object_array, pad, unchecked_ragged
+from .._native import backend, kernels
+from .._ragged import Array, Column, Ragged, object_array, pad, unchecked_ragged
 from . import judge
 from .codecs import BadValueError, view_raw
 from .engines import ODD, Empty, Flat, Key, NativeEngine, PortableEngine, Source, as_payloads, count_records
@@ -107,7 +107,7 @@ class Decoder:
                 continue
             for batch, cut in zip(batches, cuts, strict=True):
                 rows = column[cut]
-                batch[name] = pad(rows, field.pad_value, None, empty)
+                batch[name] = _padded(rows, field.pad_value, empty)
                 if field.lengths_key:
                     batch[field.lengths_key] = rows.row_lengths
         return batches
@@ -154,6 +154,20 @@ class Decoder:
 def decoder_for(features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
     """Check the features. None means that they are to be inferred."""
     return None if features is None and sequence_features is None else Decoder(features, sequence_features)
+
+
+def _padded(rows: Ragged, pad_value: Any, empty: Empty) -> Array:
+    values = rows.values
+    if (
+        backend != "native"
+        or not len(values)
+        or values.dtype == BYTES
+        or any(np.asarray(pad_value).tobytes())
+    ):
+        return pad(rows, pad_value, None, empty)
+    dense = empty((len(rows), int(rows.row_lengths.max()), *values.shape[1:]), values.dtype)
+    kernels.pad(values, rows.row_splits, values[0].nbytes, dense)
+    return dense
 
 
 def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError]) -> Column | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._buffers import BufferPool
-from .frames import FRAME_BYTES, HEADER_BYTES, Stop, header_length, scan
+from .frames import FRAME_BYTES, HEADER_BYTES, Scan, Stop, header_length, scan
 from .rows import Chunk, Loss
 from .sniff import not_a_tfrecord
 
@@ -58,7 +58,7 @@ class Framer:
         self._frame = np.empty(0, np.uint8)  # then room for all of it
         self._filled = 0
 
-    def feed(self, data: memoryview) -> list[Chunk | Loss]:
+    def feed(self, data: memoryview, ahead: Scan | None = None) -> list[Chunk | Loss]:
         chunks: list[Chunk | Loss] = []
         position = 0
         if self._header:
@@ -75,7 +75,7 @@ class Framer:
         if self.fault:
             self.rest.append(data[position:])
         elif position < len(data):
-            self._scan(data, position, chunks)
+            self._scan(data, position, chunks, ahead if ahead and ahead[0][0] == position else None)
         return chunks
 
     def finish(self, problem: str | None = None) -> list[Chunk | Loss]:
@@ -88,8 +88,10 @@ class Framer:
             self._fail(foreign or truncation(rest, len(rest)), rest)
         return []
 
-    def _scan(self, data: memoryview, position: int, chunks: list[Chunk | Loss]) -> None:
-        starts, end, stop = scan(data, position, self._bounds.max_record_bytes, self._check_payloads)
+    def _scan(
+        self, data: memoryview, position: int, chunks: list[Chunk | Loss], known: Scan | None = None
+    ) -> None:
+        starts, end, stop = known or scan(data, position, self._bounds.max_record_bytes, self._check_payloads)
         if len(starts):
             chunks.append(Chunk(self._bounds.path, self.record, data, self.offset - position, starts, end))
             self.offset += end - position

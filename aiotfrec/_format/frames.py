@@ -3,6 +3,7 @@
 import re
 import struct
 from enum import IntEnum
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from crc32c import crc32c
@@ -54,10 +55,27 @@ def payload_at(data: memoryview, position: int) -> memoryview:
     return data[start : start + _HEADER.unpack_from(data, position)[0]]
 
 
-def scan(
-    data: memoryview, position: int, max_record_bytes: int, check_payloads: bool = True
-) -> tuple[NDArray[np.int64], int, int]:
-    """Verify records from `position` on. Return their offsets, where the scan stopped, and a `Stop`."""
+Scan: TypeAlias = tuple[NDArray[np.int64], int, int]  # header offsets, where the scan stopped, and a Stop
+
+
+class Bytes(NamedTuple):
+    """Part of a file, perhaps with the records that its reader has already verified."""
+
+    data: memoryview
+    ahead: Scan | None = None
+
+
+def scan_ahead(data: memoryview, max_record_bytes: int) -> Bytes:
+    """Verify records from the first thing that looks like a header, on the thread that read them.
+
+    Only the framer knows where records really start. It uses the result if the guess was right.
+    """
+    found = scan(data, -1, max_record_bytes) if backend == "native" else None
+    return Bytes(data, found if found and len(found[0]) else None)
+
+
+def scan(data: memoryview, position: int, max_record_bytes: int, check_payloads: bool = True) -> Scan:
+    """Verify records from `position` on."""
     if backend == "native":
         packed, position, stop = kernels.scan(data, position, min(max_record_bytes, 1 << 62), check_payloads)
         return np.frombuffer(packed, np.int64), position, stop

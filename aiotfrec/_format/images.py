@@ -9,6 +9,7 @@ import numpy as np
 
 from .._errors import missing_extra
 from .._features import IMAGE_CHANNELS, ImageFeature
+from .._native import backend, kernels
 from .._ragged import Array
 from .codecs import BadValueError, Codec
 
@@ -69,6 +70,19 @@ def to_pixels(image: "Image", mode: str, size: tuple[int, int] | None = None) ->
         image = image.convert("RGBA")
     if image.mode != mode:
         image = image.convert(mode)
+    if (
+        size
+        and backend == "native"
+        and "A" not in mode
+        and image.size != size[::-1]
+        and max(image.size) < 1 << 24
+    ):
+        # Pillow's resize takes longer than its decoding. Ours gives the same pixels with vector code.
+        pixels = np.empty((*size, len(mode)), np.uint8)
+        kernels.resize(
+            image.tobytes(), pixels, len(mode), image.size, size[::-1], box[2:] if box else image.size
+        )
+        return pixels
     if size:
         image = image.resize(size[::-1], Image.Resampling.BILINEAR, box)
     pixels = np.asarray(image) if size else np.array(image)  # Stacking copies the former.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._errors import DataLossError
 from .checksummed import ChecksummedBuffer
 from .framer import BAD_LENGTH, BAD_PAYLOAD, Bounds, truncation
-from .frames import FRAME_BYTES, HEADER_BYTES, find_header, header_length, mask, scan
+from .frames import FRAME_BYTES, HEADER_BYTES, Scan, find_header, header_length, mask, scan
 from .rows import Chunk, Loss
 from .sniff import not_a_tfrecord
 
@@ -49,7 +49,7 @@ class Salvager:
         self._too_large: str | None = None
         self.fatal: DataLossError | None = None  # what skipping must not hide; it ends the walk
 
-    def feed(self, data: memoryview) -> list[Chunk | Loss]:
+    def feed(self, data: memoryview, ahead: Scan | None = None) -> list[Chunk | Loss]:
         self._buffer.append(data)
         while self._step():
             pass

@@ -148,14 +148,16 @@ static PyObject *collect(const compiled *self, const tfr_column *columns, const 
     return list;
 }
 
-static PyObject *decode(const compiled *self, const tfr_records *records, PyObject *allocate, tfr_column *columns,
+static PyObject *decode(const compiled *self, tfr_records *records, PyObject *allocate, tfr_column *columns,
                         output *outs, uint8_t *flags) {
     size_t n = records->count;
-    unsigned all;
+    unsigned all = 0;
+    bool unframed;
     if (!before_locate(&self->schema, allocate, n, columns, outs)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    all = tfr_locate(&self->schema, records->spans, n, columns, flags);
+    if ((unframed = tfr_records_unframe(records))) all = tfr_locate(&self->schema, records->spans, n, columns, flags);
     Py_END_ALLOW_THREADS
+    if (!unframed) return tfr_frame_error();
     if (!(all & TFR_ODD) && !fill(&self->schema, allocate, n, columns, outs, flags, &all)) return NULL;
     PyObject *result = all & TFR_ODD ? Py_NewRef(Py_None) : collect(self, columns, outs);
     return Py_BuildValue("Ny#", result, (const char *)flags, (Py_ssize_t)(all ? n : 0));

@@ -1,9 +1,7 @@
 /* From Python objects to spans, and back. */
 #include "binding.h"
+#include "copy.h"
 #include "framing.h"
-
-/* Below this, giving up the GIL and waiting for it again costs more than the copy. */
-#define UNLOCKED_COPY_BYTES (256 * 1024)
 
 static bool fail(const char *message) {
     PyErr_SetString(PyExc_ValueError, message);
@@ -68,12 +66,19 @@ bool tfr_records_acquire(tfr_records *records, PyObject *source) {
         PyBuffer_Release(&refs);
         if (!good) return false;
     }
-    for (size_t i = 0; i < records->count; i++) {
-        if (i + 16 < records->count) __builtin_prefetch(records->spans[i + 16].data);
-        if (!tfr_payload_at(records->spans[i], 0, &records->spans[i])) return fail("a frame is outside its buffer");
+    return records->framed = true;
+}
+
+bool tfr_records_unframe(tfr_records *records) {
+    for (size_t i = 0; records->framed && i < records->count; i++) {
+        if (i + 16 < records->count) tfr_prefetch(records->spans[i + 16].data, 0);
+        if (!tfr_payload_at(records->spans[i], 0, &records->spans[i])) return false;
     }
+    records->framed = false;
     return true;
 }
+
+PyObject *tfr_frame_error(void) { return fail("a frame is outside its buffer"), NULL; }
 
 void tfr_records_release(tfr_records *records) {
     for (size_t i = 0; i < records->view_count; i++) PyBuffer_Release(&records->views[i]);
@@ -100,10 +105,11 @@ PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill) {
         else Py_CLEAR(list);
     }
     if (list && total) { /* Nobody else has seen these objects, so filling them needs no GIL. */
-        PyThreadState *state = total >= UNLOCKED_COPY_BYTES ? PyEval_SaveThread() : NULL;
+        PyThreadState *state = tfr_unlock_for(total);
         for (size_t i = 0; i < count; i++)
-            if (targets[i]) memcpy(targets[i], spans[i].data, spans[i].size);
-        if (state) PyEval_RestoreThread(state);
+            if (targets[i]) tfr_copy_out((uint8_t *)targets[i], spans[i].data, spans[i].size);
+        tfr_copies_done();
+        tfr_relock(state);
     }
     PyMem_Free(targets);
     return list;

@@ -21,6 +21,11 @@ typedef struct {
     size_t size;
 } tfr_span;
 
+/* Start loading base[offset] into the cache. The address need not be valid. */
+TFR_INLINE void tfr_prefetch(const uint8_t *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
+}
+
 TFR_INLINE uint32_t tfr_load32(const uint8_t *p) {
     uint32_t value;
     memcpy(&value, p, sizeof value);

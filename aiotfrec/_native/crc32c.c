@@ -46,6 +46,8 @@ TARGET static uint32_t crc32c_sse42(uint32_t start, const uint8_t *data, size_t 
         size_t words = size / 24 < MAX_LANE_WORDS ? size / 24 : MAX_LANE_WORDS, lane = words * 8;
         uint64_t second = 0, third = 0;
         for (size_t i = 0; i < lane; i += 8) {
+            /* The processor's own prefetching stops at each page, and at each short record. */
+            tfr_prefetch(data, 8192 + 3 * i);
             crc = _mm_crc32_u64(crc, tfr_load64(data + i));
             second = _mm_crc32_u64(second, tfr_load64(data + lane + i));
             third = _mm_crc32_u64(third, tfr_load64(data + 2 * lane + i));

@@ -67,7 +67,7 @@ TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limi
         tfr_span list, raw;
         if (!tfr_only(value, TFR_TAG(TFR_BYTES), &list) || !tfr_only(list, TFR_TAG(1), &raw)) return false;
         if (raw.size != slot->count) return false;
-        memcpy(column->values + row * slot->count, raw.data, raw.size);
+        tfr_copy_out(column->values + row * slot->count, raw.data, raw.size);
         return true;
     }
     if (slot->layout == TFR_KNOWN) return true;
@@ -136,11 +136,12 @@ unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n,
     size_t first = 0;
     for (size_t row = 0; row < n; row++) {
         /* Shuffled records lie anywhere, so the processor cannot see the next one coming. */
-        if (row + 2 < n)
-            for (size_t i = 0; i < records[row + 2].size && i < 1024; i += 64)
-                __builtin_prefetch(records[row + 2].data + i);
+        if (row + 4 < n)
+            for (size_t i = 0; i < records[row + 4].size && i < 1024; i += 64)
+                tfr_prefetch(records[row + 4].data, i);
         all |= flags[row] = (uint8_t)locate_record(schema, records[row], row, columns, &first);
     }
+    tfr_copies_done();
     return all;
 }
 
@@ -176,5 +177,6 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
             if (!good) all |= flags[row] |= TFR_ODD;
         }
     }
+    tfr_copies_done();
     return all;
 }

@@ -27,8 +27,14 @@ tfr_status tfr_scan(tfr_span buf, size_t *position, uint64_t max_record_bytes, b
 
 size_t tfr_find_header(tfr_span buf, size_t position) {
     for (; buf.size - position >= TFR_HEADER_BYTES; position++) {
+        if (buf.data[position + 7]) { /* Jump to where the length's top byte would be zero. */
+            const uint8_t *zero = memchr(buf.data + position + 7, 0, buf.size - position - (TFR_HEADER_BYTES - 1));
+            if (!zero) break;
+            position = (size_t)(zero - buf.data) - 7;
+        }
         const uint8_t *header = buf.data + position;
-        if (tfr_load64(header) >> 40 == 0 && header_is_valid(header)) return position;
+        uint64_t length = tfr_load64(header);
+        if (length >> 40 == 0 && (length || tfr_load32(header + 8)) && header_is_valid(header)) return position;
     }
     return buf.size;
 }

@@ -13,7 +13,10 @@ crc_routine: str
 def scan(
     data: memoryview, position: int, max_record_bytes: int, check_payloads: bool, /
 ) -> tuple[bytes, int, int]:
-    """Return the header offsets (int64), the offset where the scan stopped, and why."""
+    """Return the header offsets (int64), the offset where the scan stopped, and why.
+
+    Position -1 starts at the first valid header near the front.
+    """
 
 def find_header(data: memoryview, position: int, /) -> int:
     """Return the offset of the next header whose checksum matches, or -1."""
@@ -31,3 +34,17 @@ def decode(
 
     `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits.
     """
+
+def pad(values: NDArray[Any], row_splits: NDArray[Any], step_bytes: int, out: NDArray[Any], /) -> None:
+    """Copy each ragged row to a row of `out`, and fill the rest with zeros."""
+
+def resize(
+    pixels: bytes,
+    out: NDArray[Any],
+    channels: int,
+    size: tuple[int, int],
+    new_size: tuple[int, int],
+    extent: tuple[float, float],
+    /,
+) -> None:
+    """Stretch the top left `extent` of an image to `new_size`. All three are (width, height)."""

@@ -5,12 +5,11 @@
 #include "crc32c.h"
 #include "framing.h"
 
-/* Below this, giving up the GIL and waiting for it again costs more than the work. */
-#define UNLOCKED_BYTES (64 * 1024)
+/* How far into a buffer scan() looks for a first header. */
+#define SEARCH_BYTES (256 * 1024)
 
-static bool open_span(Py_buffer *view, Py_ssize_t position, tfr_span *span) {
-    *span = (tfr_span){view->buf, (size_t)view->len};
-    if (position >= 0 && position <= view->len) return true;
+static bool check_position(Py_buffer *view, Py_ssize_t position, Py_ssize_t lowest) {
+    if (position >= lowest && position <= view->len) return true;
     PyBuffer_Release(view);
     PyErr_SetString(PyExc_ValueError, "the position is outside the buffer");
     return false;
@@ -21,17 +20,17 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t start;
     unsigned long long max_record_bytes;
     int check_payloads;
-    tfr_span span;
     if (!PyArg_ParseTuple(args, "y*nKp", &view, &start, &max_record_bytes, &check_payloads) ||
-        !open_span(&view, start, &span))
+        !check_position(&view, start, -1))
         return NULL;
-    size_t position = (size_t)start, count = 0, capacity = 1024;
+    tfr_span span = tfr_span_of(&view), front = {span.data, span.size < SEARCH_BYTES ? span.size : SEARCH_BYTES};
+    PyThreadState *state = tfr_unlock_for(span.size - (size_t)(start < 0 ? 0 : start));
+    size_t position = start < 0 ? tfr_find_header(front, 0) : (size_t)start, count = 0, capacity = 1024;
     int64_t *starts = NULL, *grown;
     tfr_status status = TFR_FULL;
-    PyThreadState *state = span.size - position >= UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
     while (status == TFR_FULL && (grown = realloc(starts, (capacity *= 4) * sizeof *starts)))
         status = tfr_scan(span, &position, max_record_bytes, check_payloads, starts = grown, capacity, &count);
-    if (state) PyEval_RestoreThread(state);
+    tfr_relock(state);
     PyBuffer_Release(&view);
     PyObject *result = status == TFR_FULL ? PyErr_NoMemory()
                                           : Py_BuildValue("y#ni", (const char *)starts, (Py_ssize_t)(count * 8),
@@ -43,18 +42,20 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *find_header(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer view;
     Py_ssize_t start;
-    tfr_span span;
-    if (!PyArg_ParseTuple(args, "y*n", &view, &start) || !open_span(&view, start, &span)) return NULL;
-    PyThreadState *state = span.size - (size_t)start >= UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
+    if (!PyArg_ParseTuple(args, "y*n", &view, &start) || !check_position(&view, start, 0)) return NULL;
+    tfr_span span = tfr_span_of(&view);
+    PyThreadState *state = tfr_unlock_for(span.size - (size_t)start);
     size_t found = tfr_find_header(span, (size_t)start);
-    if (state) PyEval_RestoreThread(state);
+    tfr_relock(state);
     PyBuffer_Release(&view);
     return PyLong_FromSsize_t(found == span.size ? -1 : (Py_ssize_t)found);
 }
 
 static PyObject *payloads(PyObject *Py_UNUSED(module), PyObject *source) {
     tfr_records records = {0};
-    PyObject *list = tfr_records_acquire(&records, source) ? tfr_bytes_list(records.spans, records.count, NULL) : NULL;
+    PyObject *list = NULL;
+    if (tfr_records_acquire(&records, source))
+        list = tfr_records_unframe(&records) ? tfr_bytes_list(records.spans, records.count, NULL) : tfr_frame_error();
     tfr_records_release(&records);
     return list;
 }
@@ -65,6 +66,8 @@ static PyMethodDef methods[] = {
     {"payloads", payloads, METH_O, NULL},
     {"compile_schema", tfr_py_compile_schema, METH_VARARGS, NULL},
     {"decode", tfr_py_decode, METH_VARARGS, NULL},
+    {"pad", tfr_py_pad, METH_VARARGS, NULL},
+    {"resize", tfr_py_resize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -2,6 +2,7 @@
 #ifndef TFR_VALUES_H
 #define TFR_VALUES_H
 
+#include "copy.h"
 #include "example.h"
 #include "varint.h"
 
@@ -50,7 +51,7 @@ TFR_INLINE bool tfr_store(const tfr_slot *slot, uint64_t value, uint8_t *out, si
 
 TFR_INLINE void tfr_store_floats(const tfr_slot *slot, tfr_span packed, uint8_t *out) {
     if (TFR_LIKELY(slot->width == 4)) {
-        memcpy(out, packed.data, packed.size);
+        tfr_copy_out(out, packed.data, packed.size);
         return;
     }
     for (size_t i = 0; i < packed.size; i += 4) {
@@ -67,7 +68,11 @@ static size_t tfr_read_packed(const tfr_slot *slot, tfr_span packed, const uint8
     uint64_t block[TFR_BLOCK_BYTES];
     while (end - p >= TFR_BLOCK_BYTES && limit - p >= TFR_BLOCK_BYTES + 8) {
         size_t n = 0;
-        if (!(p = tfr_varint_block(p, block, &n)) || n > room - count) return TFR_INVALID;
+        if (slot->width == 8 && room - count >= TFR_BLOCK_BYTES) {
+            if (!(p = tfr_varint_block(p, out + count * 8, &count))) return TFR_INVALID;
+            continue;
+        }
+        if (!(p = tfr_varint_block(p, (uint8_t *)block, &n)) || n > room - count) return TFR_INVALID;
         if (slot->width == 8) memcpy(out + count * 8, block, n * 8);
         else
             for (size_t i = 0; i < n; i++)

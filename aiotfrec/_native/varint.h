@@ -52,15 +52,41 @@ TFR_INLINE uint64_t tfr_stops(const uint8_t *p) {
     return ~more;
 }
 
-/* Read the varints that end within the block at p, adding their number to *count. The
- * caller has a block and 8 more bytes to load, and room for a block of values. Finding all
- * ends first frees each value from waiting for the one before. NULL if one is too long. */
-TFR_INLINE const uint8_t *tfr_varint_block(const uint8_t *p, uint64_t *values, size_t *count) {
+/* Turn `n` words, each of which starts with a varint of up to 4 bytes, into 64-bit values.
+ * It has no branch, and may write up to 7 values too many, so that it becomes vector code. */
+TFR_INLINE void tfr_squeeze_short(const uint32_t *restrict words, size_t n, uint8_t *restrict out) {
+    for (size_t group = 0; group < n; group += 8) {
+#pragma GCC unroll 1
+        for (size_t i = 0; i < 8; i++) {
+            uint32_t word = words[group + i], stops = ~word & 0x80808080u;
+            word &= (stops ^ (stops - 1)) & 0x7f7f7f7fu;
+            word = (word & 0x007f007fu) | (word & 0x7f007f00u) >> 1;
+            uint64_t value = (word & 0x3fffu) | (word & 0x3fff0000u) >> 2;
+            memcpy(out + 8 * (group + i), &value, 8);
+        }
+    }
+}
+
+/* Read the varints that end within the block at p, adding their number to *count. The caller
+ * has a block and 8 more bytes to load, and room at `out` for a block of 64-bit values. Finding
+ * all ends first frees each value from waiting for the one before. NULL if one is too long. */
+TFR_INLINE const uint8_t *tfr_varint_block(const uint8_t *p, uint8_t *out, size_t *count) {
+    uint64_t stops = tfr_stops(p), more = ~stops, value;
     size_t start = 0, n = 0;
-    for (uint64_t stops = tfr_stops(p); stops; stops &= stops - 1, n++) {
+    if (!(more & more >> 1 & more >> 2 & more >> 3)) {
+        uint32_t words[TFR_BLOCK_BYTES + 8];
+        for (; stops; stops &= stops - 1) {
+            words[n++] = tfr_load32(p + start);
+            start = (size_t)__builtin_ctzll(stops) + 1;
+        }
+        memset(words + n, 0, 8 * sizeof *words);
+        tfr_squeeze_short(words, n, out);
+    }
+    for (; stops; stops &= stops - 1) {
         size_t next = (size_t)__builtin_ctzll(stops) + 1;
-        if (TFR_LIKELY(next - start <= 8)) values[n] = tfr_squeeze(tfr_load64(p + start), next - start);
-        else if (!tfr_varint(p + start, p + next, p + next, &values[n])) return NULL;
+        if (TFR_LIKELY(next - start <= 8)) value = tfr_squeeze(tfr_load64(p + start), next - start);
+        else if (!tfr_varint(p + start, p + next, p + next, &value)) return NULL;
+        memcpy(out + 8 * n++, &value, 8);
         start = next;
     }
     *count += n;

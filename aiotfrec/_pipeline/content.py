@@ -3,6 +3,7 @@
 import asyncio
 from itertools import islice
 
+from .._format.frames import Bytes
 from .._format.inflate import MAX_RATIO, Inflater
 from .._format.sniff import detect_compression
 from .._storage.files import File
@@ -16,7 +17,7 @@ _QUEUED_PIECES = 4096  # The budget in bytes is what really bounds the queue.
 async def detect(session: Session, file: File) -> str:
     """Find a file's compression with a read of its own."""
     if file.compression is None:
-        head = await session.storage.read(file, 0, min(file.size, _HEAD_BYTES)) if file.size else b""
+        head = (await session.storage.read(file, 0, min(file.size, _HEAD_BYTES))).data if file.size else b""
         file.compression = detect_compression(bytes(head))
     return file.compression
 
@@ -35,10 +36,10 @@ class Content:
         self._span = session.readahead.announce(
             file, start * plain, stop if plain and stop else file.size, fresh
         )
-        self._head: memoryview | None = None  # read to find the compression
+        self._head: Bytes | None = None  # read to find the compression
         self._opened = False
         self._task: asyncio.Task[None] | None = None
-        self._inflated: FIFOQueue[memoryview | Exception | None] | None = None
+        self._inflated: FIFOQueue[Bytes | Exception | None] | None = None
         self._queued_bytes = 0
         session.unopened[self] = None
 
@@ -47,7 +48,7 @@ class Content:
         """No byte lies past this offset."""
         return self._span.stop if self.compression == "none" else self._file.size * MAX_RATIO
 
-    async def next(self) -> memoryview | None:
+    async def next(self) -> Bytes | None:
         if not self._opened:
             await self._open()
         if self._inflated is None:
@@ -56,7 +57,7 @@ class Content:
             item = await self._inflated.dequeue()
         if isinstance(item, Exception):
             raise item
-        self._release(len(item or b""))
+        self._release(len(item.data) if item else 0)
         return item
 
     def close(self) -> None:
@@ -82,10 +83,10 @@ class Content:
         if self.compression is None:
             self._head = await self._session.readahead.next(self._span)
             self.compression = self._file.compression = detect_compression(
-                bytes((self._head or b"")[:_HEAD_BYTES])
+                bytes(self._head.data[:_HEAD_BYTES]) if self._head else b""
             )
 
-    async def _next_stored(self) -> memoryview | None:
+    async def _next_stored(self) -> Bytes | None:
         head, self._head = self._head, None
         return head or await self._session.readahead.next(self._span)
 
@@ -98,7 +99,7 @@ class Content:
         self._queued_bytes -= size
         self._session.inflated.release(size)
 
-    async def _run(self, outbox: FIFOQueue[memoryview | Exception | None]) -> None:
+    async def _run(self, outbox: FIFOQueue[Bytes | Exception | None]) -> None:
         try:
             await self._detect()
             await self._inflate(outbox)
@@ -107,7 +108,7 @@ class Content:
         else:
             await outbox.enqueue(None)
 
-    async def _inflate(self, outbox: FIFOQueue[memoryview | Exception | None]) -> None:
+    async def _inflate(self, outbox: FIFOQueue[Bytes | Exception | None]) -> None:
         session, budget = self._session, self._session.inflated
         assert self.compression
         # A file can turn out to be uncompressed only after this task was started for it.
@@ -121,9 +122,9 @@ class Content:
             if inflater is None or inflater.needs_input:
                 if (stored := await self._next_stored()) is None:
                     break
-                pieces = [stored]
+                pieces = [stored.data]
                 if inflater:
-                    inflater.feed(stored)
+                    inflater.feed(stored.data)
             if inflater:
                 pieces = await session.inflaters.submit(inflater.inflate, size)
             for piece in pieces:
@@ -131,7 +132,7 @@ class Content:
                 if piece:
                     self._queued_bytes += len(piece)
                     budget.charge(len(piece))
-                    await outbox.enqueue(piece)
+                    await outbox.enqueue(Bytes(piece))
         if inflater:
             inflater.finish()
             self.problem = inflater.problem or (

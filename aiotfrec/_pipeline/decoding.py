@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from .._format.decode import Decoder, PayloadDecoder
 from .._format.engines import Empty
 from .._format.rows import HOLE, Rows, place_in
 from .._options import MIB
+from .._ragged import Ragged
 from .._tasks.queues import FIFOQueue
 from .items import Decoding, Job, Piece, Result, Trail
 from .ordering import Outbox
@@ -18,7 +20,7 @@ from .session import Session
 
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 
-_JOB_BYTES = 2 * MIB  # Enough to make the trip to a thread and back cheap.
+_JOB_BYTES = 4 * MIB  # Enough to make the trip to a thread and back cheap.
 _JOB_BATCHES = 256
 
 
@@ -62,7 +64,8 @@ class DecodeStage:
         self._pending: deque[Piece] = deque()
         self._rows = 0  # pending
         self._charge = 0  # of the pending pieces
-        self._row_bytes = 1.0  # of the last piece
+        self._row_bytes = 1.0  # of the last piece, raw or decoded, whichever is more
+        self._decoded_row_bytes = 1.0
         self._begun = 0  # rows of an unfinished batch that earlier jobs have
         session.meter.fills["decode"] = lambda: self.outbox.size() / self.outbox.maxsize
 
@@ -78,7 +81,9 @@ class DecodeStage:
             self._pending.append(item)
             self._rows += len(item.rows)
             self._charge += inbox.charge_of(item)
-            self._row_bytes = max(item.size / len(item.rows), 1.0) + self._decoder.row_bytes
+            self._row_bytes = max(
+                item.size / len(item.rows) + self._decoder.row_bytes, self._decoded_row_bytes
+            )
             del item  # Or a window would outlive its last job.
             # Holding on to half of the budget for the rest of a batch could starve the readers.
             if self._charge * 2 >= inbox.budget.limit:
@@ -126,6 +131,14 @@ class DecodeStage:
         self._charge -= freed
         self._begun = (self._begun + count) % self._batch_size
         result = self._session.decoders.submit(decode_rows, self._decoder, parts, self._session.arrays.empty)
-        if freed:
-            result.add_done_callback(lambda _: self._inbox.budget.release(freed))
+        result.add_done_callback(partial(self._job_ended, count, freed))
         return Job(epoch, count, trail, result)
+
+    def _job_ended(self, count: int, freed: int, result: asyncio.Future[Result]) -> None:
+        self._inbox.budget.release(freed)
+        if not result.cancelled() and not result.exception():
+            self._decoded_row_bytes = max(sum(map(_nbytes, result.result().columns)) / count, 1.0)
+
+
+def _nbytes(column: Any) -> int:
+    return _nbytes(column.values) if isinstance(column, Ragged) else getattr(column, "nbytes", 0)

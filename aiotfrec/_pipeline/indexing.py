@@ -54,7 +54,7 @@ async def sample_of(session: Session, file: File) -> bytes:
     for piece in pieces:
         if isinstance(piece, Exception):
             raise piece
-    return sample_digest([bytes(piece) for piece in pieces if isinstance(piece, memoryview)])
+    return sample_digest([bytes(piece.data) for piece in pieces if not isinstance(piece, Exception)])
 
 
 async def build_index(session: Session, file: File, salvage: bool = False) -> FileIndex:
@@ -127,7 +127,7 @@ class _Indexer:
         try:
             sidecar = (await storage.stat([path + SIDECAR_SUFFIX]))[0]
             usable = sidecar and 0 < sidecar.size <= max(file.size // 16, 4096) and not sidecar.is_folder
-            return bytes(await storage.read(sidecar, 0, sidecar.size)) if sidecar and usable else b""
+            return bytes((await storage.read(sidecar, 0, sidecar.size)).data) if sidecar and usable else b""
         except OSError:
             return b""
 

@@ -4,13 +4,14 @@ import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
+from .._format.frames import Bytes
 from .._options import KIB, MIB, Limits
 from .._storage.files import File
 from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
 from .stats import Meter
 
-_FAST_READ_BYTES = 2 * MIB
+_FAST_READ_BYTES = 4 * MIB
 _SLOW_READ_BYTES = MIB  # Mounts split larger requests, and then serve the parts in turn.
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
@@ -33,7 +34,7 @@ class _Read:
     file: File
     offset: int
     size: int
-    result: asyncio.Future[memoryview | Exception]
+    result: asyncio.Future[Bytes | Exception]
 
     @property
     def charge(self) -> int:
@@ -76,7 +77,7 @@ class ReadAhead:
             self._fill_soon()
         return span
 
-    async def next(self, span: Span) -> memoryview | None:
+    async def next(self, span: Span) -> Bytes | None:
         """Return the span's next bytes, or None at its end."""
         if not span.reads:
             if span.position >= span.stop:

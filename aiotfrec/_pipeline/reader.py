@@ -94,7 +94,7 @@ class RunReader:
             bounds, *self._resume, session.buffers, self._check_payloads
         )
         with session.meter.waits["frame"]:
-            pieces = framer.finish(content.problem) if data is None else framer.feed(data)
+            pieces = framer.finish(content.problem) if data is None else framer.feed(*data)
         if isinstance(framer, Framer) and (fault := framer.fault):
             self._accept(pieces)
             if fault.offset != self._doubted:
@@ -128,7 +128,7 @@ class RunReader:
             return True
         self._session.meter.retries += 1
         again = await self._session.storage.read(self.file, loss.offset, loss.end - loss.offset, fresh=True)
-        return crc32c(again) == loss.checksum
+        return crc32c(again.data) == loss.checksum
 
     def _read_again(self, doubt: Loss) -> None:
         self._session.meter.retries += 1

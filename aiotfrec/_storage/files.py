@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .._format.frames import Bytes
+
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
@@ -46,7 +48,7 @@ class Backend(Protocol):
 
     async def glob(self, pattern: str) -> list[str]: ...
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[memoryview], float]:
+    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
         """Return exactly the ranges, and the seconds taken. If `fresh`, avoid caches."""
 
     def forget(self, file: File) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from aiofiles.ospath import wrap  # type: ignore[attr-defined,unused-ignore]
 
 from .._buffers import BufferPool
+from .._format.frames import Bytes, scan_ahead
 from .._tasks.threads import DaemonPool
 from .files import ChangedError, File, Request
 
@@ -71,8 +72,8 @@ def _open(location: str) -> int:
 class LocalBackend:
     local = True
 
-    def __init__(self, threads: DaemonPool, buffers: BufferPool) -> None:
-        self._threads, self._buffers = threads, buffers
+    def __init__(self, threads: DaemonPool, buffers: BufferPool, max_record_bytes: int) -> None:
+        self._threads, self._buffers, self._max_record_bytes = threads, buffers, max_record_bytes
         self._descriptors: dict[File, _Descriptor] = {}
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
@@ -85,7 +86,7 @@ class LocalBackend:
     async def glob(self, pattern: str) -> list[str]:
         return await on_thread(self._threads, _glob, pattern)
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[memoryview], float]:
+    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
         calls = [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
         return await on_thread(self._threads, _timed, self._read, calls)
 
@@ -114,9 +115,7 @@ class LocalBackend:
         identity = status.st_ino, status.st_ctime_ns, status.st_nlink
         return File(path, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity)
 
-    def _read(
-        self, file: File, descriptor: _Descriptor | None, offset: int, size: int, fresh: bool
-    ) -> memoryview:
+    def _read(self, file: File, descriptor: _Descriptor | None, offset: int, size: int, fresh: bool) -> Bytes:
         if descriptor:
             with descriptor as fd:
                 return self._read_from(fd, file, offset, size, fresh)
@@ -126,7 +125,7 @@ class LocalBackend:
         finally:
             os.close(fd)
 
-    def _read_from(self, fd: int, file: File, offset: int, size: int, fresh: bool) -> memoryview:
+    def _read_from(self, fd: int, file: File, offset: int, size: int, fresh: bool) -> Bytes:
         if fresh and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(fd, offset & ~4095, size + 8192, os.POSIX_FADV_DONTNEED)
         buffer, filled = self._buffers.empty(size).data, 0
@@ -137,7 +136,11 @@ class LocalBackend:
             raise OSError(
                 errno.EIO, f"the file ended at byte {offset + filled} of {file.size}; did it shrink?"
             )
-        return buffer
+        return (
+            scan_ahead(buffer, self._max_record_bytes)
+            if file.compression in (None, "none")
+            else Bytes(buffer)
+        )
 
 
 def _timed(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> tuple[list[T], float]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import missing_extra
+from .._format.frames import Bytes
 from .._options import Limits
 from .._tasks.threads import DaemonPool
 from .failures import is_missing
@@ -60,14 +61,14 @@ class RemoteBackend:
     async def glob(self, pattern: str) -> list[str]:
         return await self._urls(pattern, await self._call("glob", await self._inner(pattern)))
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[memoryview], float]:
+    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
         start = time.perf_counter()
         results = []
         for file, offset, size in requests:
             data = await self._read(file, offset, size)
             if len(data) != size:
                 raise OSError(errno.EIO, f"asked for {size} bytes at {offset}, but got {len(data)}")
-            results.append(memoryview(data))
+            results.append(Bytes(memoryview(data)))
         return results, time.perf_counter() - start
 
     def forget(self, file: File) -> None:

@@ -13,7 +13,8 @@ from typing import Any, Protocol, TypeVar
 
 from .._buffers import BufferPool
 from .._errors import logger
-from .._options import Limits
+from .._format.frames import Bytes
+from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
@@ -42,7 +43,7 @@ class Storage:
         self._limits, self._options, self._counters = limits, options or {}, counters
         self._secrets = failures.secrets_in(options)
         self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
-        self._local = LocalBackend(self.threads, buffers)
+        self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
         self._backends: dict[str, Backend] = {"": self._local}
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
@@ -50,7 +51,7 @@ class Storage:
         self._copies: dict[File, File] = {}
         self._copying: dict[File, asyncio.Lock] = {}
         self._copies_folder: str | None = None
-        self.latency = 0.0  # the median of the recent requests, in seconds
+        self.latency = 0.0  # the median of the recent requests, in seconds; a large one counts by the MiB
 
     @property
     def fast(self) -> bool:
@@ -77,7 +78,7 @@ class Storage:
         except FileNotFoundError:
             return []
 
-    async def read(self, file: File, offset: int, size: int, fresh: bool = False) -> memoryview:
+    async def read(self, file: File, offset: int, size: int, fresh: bool = False) -> Bytes:
         """Return exactly this range of the version that was listed."""
         self.hold(file)
         try:
@@ -94,9 +95,7 @@ class Storage:
         finally:
             self.release(file)
 
-    async def read_many(
-        self, requests: Sequence[Request], fresh: bool = False
-    ) -> list[memoryview | Exception]:
+    async def read_many(self, requests: Sequence[Request], fresh: bool = False) -> list[Bytes | Exception]:
         """Read ranges of held files one after the other. A failure takes the place of its range."""
         if len(requests) > 1 and self.fast:
             try:
@@ -105,7 +104,7 @@ class Storage:
             except Exception as error:  # Which of them failed shows when they are read singly.
                 self._counters.retries += failures.can_pass(error)
 
-        async def read(request: Request) -> memoryview | Exception:
+        async def read(request: Request) -> Bytes | Exception:
             try:
                 return await self.read(*request, fresh)
             except Exception as error:
@@ -167,10 +166,11 @@ class Storage:
                 await self._copy(file)
         return files
 
-    async def _read(self, requests: Sequence[Request], fresh: bool) -> list[memoryview]:
+    async def _read(self, requests: Sequence[Request], fresh: bool) -> list[Bytes]:
         buffers, seconds = await requests[0][0].backend.read(requests, fresh)
-        self._counters.bytes += sum(map(len, buffers))
-        self._note_latency(seconds / len(requests))
+        size = sum(request[2] for request in requests)
+        self._counters.bytes += size
+        self._note_latency(seconds / max(len(requests), size / MIB))
         return buffers
 
     def _note_latency(self, seconds: float) -> None:
