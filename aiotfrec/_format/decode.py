@@ -81,7 +81,7 @@ class Decoder:
             bad: dict[int, DecodeError] = {}
             count = count_records(source)
             pairs = zip(self.fields, flat or (), strict=False)  # Keys that are only known come last.
-            columns = [_shaped(field, parts, count, bad) for field, parts in pairs]
+            columns = [_shaped(field, parts, count, bad, empty) for field, parts in pairs]
             changed = False
             if any(flags):
                 source = list(as_payloads(source))
@@ -170,11 +170,11 @@ def _padded(rows: Ragged, pad_value: Any, empty: Empty) -> Array:
     return dense
 
 
-def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError]) -> Column | None:
+def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError], empty: Empty) -> Column | None:
     """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
     values, row_splits, step_splits = flat
     if field.codec:
-        values = _through_codec(field, values, row_splits, bad)
+        values = _through_codec(field, values, row_splits, bad, empty)
         return values if row_splits is None else unchecked_ragged(values, row_splits)
     if field.layout == Layout.RAW:
         values = view_raw(values, field.dtype)
@@ -192,14 +192,20 @@ def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError]) -
     return unchecked_ragged(values, row_splits // field.count if field.count > 1 else row_splits)
 
 
-def _through_codec(field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError]) -> Any:
-    assert field.codec
-    arrays = []
+def _through_codec(
+    field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError], empty: Empty
+) -> Any:
+    codec = field.codec
+    assert codec
+    # With a fixed shape, each array is copied to its place while it is still in the cache.
+    fixed = codec.shape is not None and -1 not in codec.shape
+    arrays: Any = empty((len(values), *(codec.shape or ())), codec.dtype) if fixed else [None] * len(values)
     for index, value in enumerate(values):
         try:
-            arrays.append(field.codec.decode(value))
+            array = codec.decode(value)
+            arrays[index] = array[()] if fixed else array
         except BadValueError as error:
             row = index if row_splits is None else int(row_splits.searchsorted(index, "right")) - 1
             step = "" if row_splits is None else f"value {index - row_splits[row]}: "
             bad.setdefault(row, DecodeError(f"{step}{error}", feature=field.name))
-    return None if bad else field.codec.stack(arrays)
+    return arrays if fixed or bad else codec.stack(arrays)

@@ -79,11 +79,18 @@ def to_pixels(image: "Image", mode: str, size: tuple[int, int] | None = None) ->
     ):
         # Pillow's resize takes longer than its decoding. Ours gives the same pixels with vector code.
         pixels = np.empty((*size, len(mode)), np.uint8)
-        kernels.resize(
-            image.tobytes(), pixels, len(mode), image.size, size[::-1], box[2:] if box else image.size
-        )
+        kernels.resize(_lend(image), pixels, image.size, size[::-1], box[2:] if box else image.size)
         return pixels
     if size:
         image = image.resize(size[::-1], Image.Resampling.BILINEAR, box)
     pixels = np.asarray(image) if size else np.array(image)  # Stacking copies the former.
     return pixels.reshape(image.height, image.width, -1)
+
+
+def _lend(image: "Image") -> object:
+    """Return the pixels, without a copy if Pillow can do that."""
+    image.load()
+    try:
+        return image.__arrow_c_array__()[1]
+    except (AttributeError, ValueError):  # Pillow is too old, or holds the image in several blocks.
+        return image.tobytes()

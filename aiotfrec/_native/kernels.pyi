@@ -39,12 +39,14 @@ def pad(values: NDArray[Any], row_splits: NDArray[Any], step_bytes: int, out: ND
     """Copy each ragged row to a row of `out`, and fill the rest with zeros."""
 
 def resize(
-    pixels: bytes,
+    pixels: object,
     out: NDArray[Any],
-    channels: int,
     size: tuple[int, int],
     new_size: tuple[int, int],
     extent: tuple[float, float],
     /,
 ) -> None:
-    """Stretch the top left `extent` of an image to `new_size`. All three are (width, height)."""
+    """Stretch the top left `extent` of an image to `new_size`. All three are (width, height).
+
+    `pixels` is bytes, or the capsule of an Arrow array.
+    """

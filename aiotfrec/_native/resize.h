@@ -9,13 +9,14 @@ typedef struct {
     float extent;
 } tfr_axis;
 
-/* Resize packed 8-bit pixels of 1 to 4 channels with a triangle filter, which is bilinear and
- * widens when shrinking. The arithmetic is chosen to give what Pillow's BILINEAR gives.
+/* Resize 8-bit pixels with a triangle filter, which is bilinear and widens when shrinking.
+ * An input pixel has `step` bytes, of which the first `channels` are kept.
+ * The arithmetic is chosen to give what Pillow's BILINEAR gives.
  *
  * Threads:  needs no GIL.
- * Input:    all sizes are positive, and 0 < extent <= from.
+ * Input:    channels <= step <= 4, all sizes are positive, and 0 < extent <= from.
  * Returns:  false if memory ran out.
  */
-bool tfr_resize(const uint8_t *in, uint8_t *out, size_t channels, tfr_axis x, tfr_axis y);
+bool tfr_resize(const uint8_t *in, uint8_t *out, size_t step, size_t channels, tfr_axis x, tfr_axis y);
 
 #endif

@@ -85,8 +85,8 @@ class DecodeStage:
                 item.size / len(item.rows) + self._decoder.row_bytes, self._decoded_row_bytes
             )
             del item  # Or a window would outlive its last job.
-            # Holding on to half of the budget for the rest of a batch could starve the readers.
-            if self._charge * 2 >= inbox.budget.limit:
+            # Holding on to most of the budget for the rest of a batch could starve the readers.
+            if inbox.windows or self._charge * 4 >= inbox.budget.limit * 3:
                 await self._start_jobs(all_rows=True)
             elif inbox.queue.empty() or self._rows * self._row_bytes >= self._job_bytes:
                 await self._start_jobs(all_rows=False)

@@ -11,7 +11,7 @@ from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
 from .stats import Meter
 
-_FAST_READ_BYTES = 4 * MIB
+_FAST_READ_BYTES = 8 * MIB
 _SLOW_READ_BYTES = MIB  # Mounts split larger requests, and then serve the parts in turn.
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
@@ -116,7 +116,10 @@ class ReadAhead:
         self._fill_is_due = False
         size = self.read_bytes
         # On fast storage, reading further ahead would only push the data out of the processor's cache.
-        wanted = max((self.width + 2) * size, int(self._storage.latency * _TARGET_BYTES_PER_SECOND))
+        wanted = max(
+            (self.width + max(self._limits.decoders, 2)) * size,
+            int(self._storage.latency * _TARGET_BYTES_PER_SECOND),
+        )
         allowed = min(wanted, self._budget)
         while self._charged + size <= allowed and self._in_flight < self._limits.readers:
             span = self._neediest()

@@ -27,7 +27,9 @@ class Session:
     def __init__(self, source: Source, meter: Meter, turnover_bytes: int) -> None:
         self.source, self.limits, self.meter = source, source.limits, meter
         self.tasks = Coordinator()
-        self.buffers = BufferPool(turnover_bytes)  # for bytes as they were read
+        self.buffers = BufferPool(
+            turnover_bytes + self.limits.buffer_bytes // 4
+        )  # for bytes as they were read
         self.arrays = BufferPool()  # for batches
         self.storage = Storage(self.limits, source.storage_options, self.buffers, meter)
         self.readahead = ReadAhead(self.storage, self.limits, self.tasks, meter)
