@@ -9,7 +9,6 @@ from typing import Any, Self
 from ._features import FeatureMap
 from ._format.decode import PayloadDecoder, decoder_for
 from ._options import Limits, Shard, Shuffle
-from ._order.state import Position, State, check_order, load_state
 from ._pipeline.decoding import AnyDecoder
 from ._pipeline.items import Delivery, Trail
 from ._pipeline.pipeline import Pipeline
@@ -33,10 +32,7 @@ class Stream:
         self, settings: Settings, decoder: AnyDecoder | None, state: Mapping[str, Any] | None
     ) -> None:
         self._settings, self._decoder = settings, decoder
-        self._start = State(Position(settings.first_epoch), settings.order)
-        if state is not None:
-            self._start = load_state(state)
-            check_order(self._start.order, settings.order)
+        self._start = settings.start(state)
         self._meter = Meter()
         self._pipeline: Pipeline | None = None
         # The last batch received: epoch, step, trail and end. One tuple, so it changes in one step.
@@ -78,18 +74,9 @@ class Stream:
 
     def __len__(self) -> int:
         """Return this rank's batches for the whole run. It waits for the index, unless `async with` has."""
-        settings = self._settings
-        if not settings.indexed or (settings.epochs is None and settings.steps is None):
-            raise TypeError(
-                "only an indexed, finite stream has a len(); pass indexed=True, and epochs or steps"
-            )
+        self._settings.require_length()
         pipeline = self._pipeline if self._pipeline and self._pipeline.planned.done() else self._running()
-        schedule = pipeline.thread.wait_for(pipeline.planned, _CLOSED)
-        end = settings.epochs_end
-        if end is None:  # Each epoch has a batch, so this many are enough.
-            end = self._start.position.epoch + 1 + (settings.steps or 0)
-        total = self._start.batches + schedule.batches_left(self._start.position, end)
-        return total if settings.steps is None else min(total, settings.steps)
+        return self._settings.run_length(pipeline.thread.wait_for(pipeline.planned, _CLOSED), self._start)
 
     def __aiter__(self) -> Self:
         return self.__iter__()

@@ -5,15 +5,11 @@ from typing import Any
 
 from ._features import Schema
 from ._options import Limits
-from ._pipeline.indexing import load_table
+from ._pipeline.indexing import count_records
 from ._pipeline.sampling import infer_schema
 from ._pipeline.session import Session, start_job
 from ._pipeline.settings import make_source
 from ._storage.listing import Files
-
-
-async def _count(session: Session) -> int:
-    return (await load_table(session, await session.find_files())).records
 
 
 async def _infer(session: Session) -> Schema:
@@ -28,7 +24,7 @@ def count(
     limits: Limits | None = None,
 ) -> int:
     """Return the number of records. It builds and caches the index, which checks headers but not payloads."""
-    return start_job(make_source(files, compression, storage_options, limits), _count).result()
+    return start_job(make_source(files, compression, storage_options, limits), count_records).result()
 
 
 async def acount(
@@ -39,7 +35,7 @@ async def acount(
     limits: Limits | None = None,
 ) -> int:
     """`count`, awaited."""
-    return await start_job(make_source(files, compression, storage_options, limits), _count).aresult()
+    return await start_job(make_source(files, compression, storage_options, limits), count_records).aresult()
 
 
 def infer_features(

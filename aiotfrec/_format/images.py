@@ -82,7 +82,10 @@ def to_pixels(image: "Image", mode: str, size: tuple[int, int] | None = None) ->
         kernels.resize(_lend(image), pixels, image.size, size[::-1], box[2:] if box else image.size)
         return pixels
     if size:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+        # Across, then down, as the native one goes. Pillow's own order depends on its version.
+        right, bottom = box[2:] if box else image.size
+        image = image.resize((size[1], image.height), Image.Resampling.BILINEAR, (0, 0, right, image.height))
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR, (0, 0, size[1], bottom))
     pixels = np.asarray(image) if size else np.array(image)  # Stacking copies the former.
     return pixels.reshape(image.height, image.width, -1)
 

@@ -76,7 +76,10 @@ class Inflater:
             )
             return self._bytewise(before, data) if before else b""
         left = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
-        self._input = self._input[len(data) - len(left) :]
+        if len(left) <= len(data):
+            self._input = self._input[len(data) - len(left) :]
+        else:  # isal reads a few bytes ahead, and may return some that an earlier call took.
+            self._input = memoryview(left + self._input[len(data) :])
         self._draining = len(output) == max_bytes and not self._member.eof
         if self._member.eof:
             self._member = None

@@ -90,7 +90,10 @@ class Salvager:
         if length is None:
             problem = BAD_LENGTH if len(header) == HEADER_BYTES else truncation(header, present)
             if start == 0:
-                problem = not_a_tfrecord(bytes(self._buffer.slice(0, 512)), sure=False) or problem
+                problem = (
+                    not_a_tfrecord(bytes(self._buffer.slice(0, 512)), sure=len(header) == HEADER_BYTES)
+                    or problem
+                )
             return self._lose(start, problem)
         if refusal := self._bounds.refusal(start, length):
             if self._bounds.overruns(start, length):

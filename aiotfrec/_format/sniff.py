@@ -9,7 +9,7 @@ _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer, so run `git lfs pull`",
     rb"PK(\x03\x04|\x05\x06)": "a zip archive, so unpack it first",
     rb"\x1f\x8b\x08": "gzip data; unless it was compressed twice, use compression='auto'",
-    rb"\x78[\x01\x5e\x9c\xda](?![\x20-\x7e]{8})": "zlib data; use compression='auto'",
+    rb"\x78[\x01\x5e\x9c\xda](?![\s\x20-\x7e]{8})": "zlib data; use compression='auto'",
     rb"\x28\xb5\x2f\xfd": "Zstandard data, so decompress it first",
     rb"BZh[1-9]": "bzip2 data, so decompress it first",
     rb"\xfd7zXZ\x00": "xz data, so decompress it first",

@@ -8,7 +8,7 @@ from .._errors import logger
 from .._format.rows import Loss, Rows
 from .._order.blocks import BlockTable, Take
 from .._order.plan import EpochPlan, Window
-from .._order.schedule import RankEpoch, Schedule
+from .._order.schedule import RankEpoch
 from .._order.state import Position
 from .._storage.files import File
 from .items import EpochEnd
@@ -38,15 +38,7 @@ class BlockOrder:
             table,
             outbox,
         )
-        self._subset = range(table.records)[settings.subset or slice(None)]
-        self.schedule = Schedule(
-            len(self._subset),
-            settings.rank,
-            settings.world_size,
-            settings.even,
-            settings.batch_size,
-            settings.drop_remainder,
-        )
+        self._subset, self._schedule = settings.subset_of(table.records), settings.schedule(table.records)
         self._gathering = Gathering()
         self._row = 0  # of this rank's epoch; the next one to be sent on
 
@@ -57,7 +49,7 @@ class BlockOrder:
             min(settings.shuffle.interleave, len(table.seekable)) if settings.shuffle and compressed else 1
         )
         self._session.readahead.width = width
-        if self._subset and not self.schedule.epoch(Position(0)).stop:
+        if self._subset and not self._schedule.epoch(Position(0)).stop:
             logger.warning(
                 "%d records make no batch for each of %d ranks", len(self._subset), settings.world_size
             )
@@ -74,7 +66,7 @@ class BlockOrder:
     def _steps(self, start: Position) -> Iterator[RankEpoch | _Read | EpochEnd]:
         settings = self._settings
         for position in epoch_starts(settings, start):
-            share = self.schedule.epoch(position, settings.batches)
+            share = self._schedule.epoch(position, settings.batches)
             yield share
             plan = EpochPlan(self._table, self._subset, settings.shuffle, settings.even, position.epoch)
             for segment in share.segments:

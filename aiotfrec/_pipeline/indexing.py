@@ -11,7 +11,7 @@ from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, parse_index
 from .._format.rows import Chunk
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
-from .._storage.files import File, is_url, split_query
+from .._storage.files import File, split_query
 from .._storage.index_cache import IndexCache
 from .._tasks.parallel import map_parallel
 from .reader import RunReader
@@ -24,6 +24,10 @@ _LOG_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 # Another process that holds a claim gets this long, and a second for each 5 MB.
 _PATIENCE_SECONDS, _PATIENCE_BYTES_PER_SECOND = 30.0, 5e6
+
+
+async def count_records(session: Session) -> int:
+    return (await load_table(session, await session.find_files())).records
 
 
 async def load_table(session: Session, files: Sequence[File], head_start: float = 0.0) -> BlockTable:
@@ -120,12 +124,11 @@ class _Indexer:
             self._use(file, parse_index(await self._sidecar(file), file.size, sample))
 
     async def _sidecar(self, file: File) -> bytes:
-        path = file.location if file.backend.local or is_url(file.location) else file.path
-        if split_query(path)[1]:
+        if split_query(file.address)[1]:
             return b""  # The signature is for the data alone.
         storage = self._session.storage
         try:
-            sidecar = (await storage.stat([path + SIDECAR_SUFFIX]))[0]
+            sidecar = (await storage.stat([file.address + SIDECAR_SUFFIX]))[0]
             usable = sidecar and 0 < sidecar.size <= max(file.size // 16, 4096) and not sidecar.is_folder
             return bytes((await storage.read(sidecar, 0, sidecar.size)).data) if sidecar and usable else b""
         except OSError:

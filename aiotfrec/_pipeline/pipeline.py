@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from .._errors import logger
 from .._format.decode import Decoder
 from .._native import backend
-from .._order.schedule import Schedule
 from .._order.state import State, check_files, fingerprint
 from .._storage.files import File, public
 from .._tasks.loop_thread import LoopThread, running_future
@@ -41,7 +40,7 @@ class Pipeline:
         _tell_of_slow_path()
         self._settings, self._decoder, self._meter = settings, decoder, meter
         self.state = state  # at the start. It learns the files' fingerprint before the first batch.
-        self.planned: concurrent.futures.Future[Schedule] = running_future()  # if indexed
+        self.planned: concurrent.futures.Future[int] = running_future()  # the records, if indexed
         self.handoff, self.caller = Handoff(), CallerLoop()
         self.thread = LoopThread(self._main)
         self.thread.done.add_done_callback(self._ended)
@@ -87,7 +86,7 @@ class Pipeline:
             table = await load_table(session, files, head_start=settings.rank / settings.world_size)
             self._bind_records(table.records)
             order = BlockOrder(session, settings, files, table, raw)
-            self.planned.set_result(order.schedule)
+            self.planned.set_result(table.records)
         decoder = self._decoder or await inferred_decoder(session, files)
 
         slots = asyncio.Semaphore(session.limits.prefetch)

@@ -58,7 +58,6 @@ class ReadAhead:
         self._current: dict[Span, None] = {}
         self._charged = 0  # for reads that were made but not taken
         self._budget = limits.buffer_bytes // 2
-        self._slots = asyncio.Semaphore(limits.readers)
         self._in_flight = 0
         self._fill_is_due = False
         meter.fills["read"] = lambda: self._charged / max(self._budget, 1)
@@ -172,10 +171,9 @@ class ReadAhead:
         self._tasks.spawn(self._read(reads, fresh), "reader")
 
     async def _read(self, reads: list[_Read], fresh: bool) -> None:
-        async with self._slots:
-            results = await self._storage.read_many(
-                [(read.file, read.offset, read.size) for read in reads], fresh
-            )
+        results = await self._storage.read_many(
+            [(read.file, read.offset, read.size) for read in reads], fresh
+        )
         for read, result in zip(reads, results, strict=True):
             self._storage.release(read.file)
             if not read.result.done():

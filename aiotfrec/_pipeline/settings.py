@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._options import Limits, Shard, Shuffle, compression_name, whole_number
+from .._order.schedule import Schedule
+from .._order.state import Position, State, check_order, load_state
 from .._storage.listing import Files, as_patterns
 
 
@@ -72,6 +74,35 @@ class Settings:
     @property
     def epochs_end(self) -> int | None:
         return None if self.epochs is None else self.first_epoch + self.epochs
+
+    def subset_of(self, records: int) -> range:
+        return range(records)[self.subset or slice(None)]
+
+    def schedule(self, records: int) -> Schedule:
+        total = len(self.subset_of(records))
+        return Schedule(total, self.rank, self.world_size, self.even, self.batch_size, self.drop_remainder)
+
+    def run_length(self, records: int, start: State) -> int:
+        """Return the batches of an indexed run in all, with those before `start`."""
+        end = self.epochs_end
+        if end is None:  # Each epoch has a batch, so this many are enough.
+            end = start.position.epoch + 1 + (self.steps or 0)
+        total = start.batches + self.schedule(records).batches_left(start.position, end)
+        return total if self.steps is None else min(total, self.steps)
+
+    def require_length(self) -> None:
+        if not self.indexed or (self.epochs is None and self.steps is None):
+            raise TypeError(
+                "only an indexed, finite stream has a len(); pass indexed=True, and epochs or steps"
+            )
+
+    def start(self, saved: Mapping[str, Any] | None) -> State:
+        """Return where to begin: at the first epoch, or at a saved state that fits."""
+        if saved is None:
+            return State(Position(self.first_epoch), self.order)
+        state = load_state(saved)
+        check_order(state.order, self.order)
+        return state
 
     @property
     def order(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def _status(error: BaseException) -> int | None:
         metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
         for status in (
             getattr(link, "status", None),
-            getattr(link, "code", None),
+            getattr(link, "code", None) if type(link).__name__ == "HttpError" else None,  # gcsfs
             metadata.get("HTTPStatusCode"),
         ):
             if isinstance(status, int) and 400 <= status < 600:

@@ -15,11 +15,12 @@ class ChangedError(Exception):
     """The file is no longer the one that was listed."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class File:
     """One version of a file or folder, as it was when it was listed."""
 
     path: str  # for people: as it was given, less any secrets
+    address: str  # finds it again from any process; it may hold secrets
     location: str  # for the backend
     backend: "Backend"
     size: int
@@ -37,7 +38,10 @@ Request = tuple[File, int, int]  # offset and size
 
 
 class Backend(Protocol):
-    """Single attempts at requests. `Storage` adds timeouts and retries."""
+    """Single attempts at requests. `Storage` adds timeouts and retries.
+
+    Of several paths or ranges, a backend may answer only the first few.
+    """
 
     local: bool
 
@@ -50,6 +54,8 @@ class Backend(Protocol):
 
     async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
         """Return exactly the ranges, and the seconds taken. If `fresh`, avoid caches."""
+
+    async def write(self, path: str, data: bytes) -> None: ...
 
     def forget(self, file: File) -> None:
         """Let go of what is open for a file. A later read opens it again."""

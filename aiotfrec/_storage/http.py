@@ -42,6 +42,9 @@ class HTTPBackend(RemoteBackend):
     async def children(self, folder: str) -> list[str]:
         return [url for url in await super().children(folder) if not split_query(url)[1]]  # not sorting links
 
+    async def write(self, path: str, data: bytes) -> None:
+        raise OSError(errno.EROFS, "nothing can be written over HTTP")
+
     def _filesystem_options(self) -> dict[str, Any]:
         import aiohttp
 
@@ -68,7 +71,7 @@ class HTTPBackend(RemoteBackend):
 
     async def _stat(self, url: str) -> File:
         if split_query(url)[0].endswith("/"):
-            return File(public(url), url, self, 0, "", is_folder=True)
+            return File(public(url), url, url, self, 0, "", is_folder=True)
         # A GET, since a signed URL is not valid for HEAD. An empty file has no first byte, hence 416.
         async with self._get(url, byte_range(0, 1), allow=416) as response:
             size = 0 if response.status == 416 else response.content_length
@@ -77,7 +80,7 @@ class HTTPBackend(RemoteBackend):
                 await response.read()  # So that the connection can be used again.
             ranges, is_folder = response.status != 200, response.url.path.endswith("/")
             size = UNKNOWN_SIZE if size is None else size
-            return File(public(url), url, self, size, _stamp(response), is_folder, identity=ranges)
+            return File(public(url), url, url, self, size, _stamp(response), is_folder, identity=ranges)
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
         if not file.identity and size < file.size:

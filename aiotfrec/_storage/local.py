@@ -15,6 +15,7 @@ from aiofiles.ospath import wrap  # type: ignore[attr-defined,unused-ignore]
 from .._buffers import BufferPool
 from .._format.frames import Bytes, scan_ahead
 from .._tasks.threads import DaemonPool
+from .atomic import write_whole
 from .files import ChangedError, File, Request
 
 T = TypeVar("T")
@@ -90,6 +91,9 @@ class LocalBackend:
         calls = [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
         return await on_thread(self._threads, _timed, self._read, calls)
 
+    async def write(self, path: str, data: bytes) -> None:
+        await on_thread(self._threads, write_whole, path, data)
+
     def forget(self, file: File) -> None:
         if descriptor := self._descriptors.pop(file, None):
             self._threads.post(descriptor.release)  # On a mount, even closing can block.
@@ -113,7 +117,9 @@ class LocalBackend:
             raise OSError(errno.ESPIPE, "not a regular file; pipes and devices cannot be read by offset")
         location = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         identity = status.st_ino, status.st_ctime_ns, status.st_nlink
-        return File(path, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity)
+        return File(
+            path, location, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity
+        )
 
     def _read(self, file: File, descriptor: _Descriptor | None, offset: int, size: int, fresh: bool) -> Bytes:
         if descriptor:
@@ -144,8 +150,14 @@ class LocalBackend:
 
 
 def _timed(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> tuple[list[T], float]:
-    start = time.perf_counter()
-    return [function(*arguments) for arguments in calls], time.perf_counter() - start
+    """Make the calls in turn, but leave the rest if they turn out to be slow."""
+    results, start, seconds = [], time.perf_counter(), 0.0
+    for arguments in calls:
+        results.append(function(*arguments))
+        seconds = time.perf_counter() - start
+        if seconds > min(0.01 + 0.0003 * len(results), 1.0):
+            break
+    return results, seconds
 
 
 def _check_unchanged(file: File, status: os.stat_result) -> None:

@@ -71,6 +71,9 @@ class RemoteBackend:
             results.append(Bytes(memoryview(data)))
         return results, time.perf_counter() - start
 
+    async def write(self, path: str, data: bytes) -> None:
+        await self._call("pipe_file", await self._inner(path), data)
+
     def forget(self, file: File) -> None:
         """Nothing stays open for a file."""
 
@@ -127,7 +130,7 @@ class RemoteBackend:
         is_folder = info["type"] == "directory"
         if info.get("size") is None and not is_folder:
             raise OSError(errno.ESPIPE, "the file system does not say how large the file is")
-        return File(public(url), location, self, int(info.get("size") or 0), _stamp(info), is_folder)
+        return File(public(url), url, location, self, int(info.get("size") or 0), _stamp(info), is_folder)
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
         data: bytes = await self._call("cat_file", file.location, start=offset, end=offset + size)

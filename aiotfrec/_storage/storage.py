@@ -27,7 +27,6 @@ T = TypeVar("T")
 
 _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a thread of its own.
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 15.0
-_STATS_AT_ONCE = 256
 _BACKENDS = {"http": HTTPBackend, "https": HTTPBackend, "s3": S3Backend, "s3a": S3Backend}
 
 
@@ -45,6 +44,7 @@ class Storage:
         self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
         self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
         self._backends: dict[str, Backend] = {"": self._local}
+        self._slots = asyncio.Semaphore(limits.readers)
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
         self._jitter = random.Random()
@@ -60,12 +60,12 @@ class Storage:
 
     async def stat(self, paths: Sequence[str]) -> list[File | None]:
         """Look at many paths at once. A missing one gives None."""
-        files = await self._stat(paths[:1]) if paths else []  # This one shows how fast the storage is.
-        size = _STATS_AT_ONCE if self.fast and not any(map(is_url, paths)) else 1
-        groups = [paths[start : start + size] for start in range(1, len(paths), size)]
-        for group in await map_parallel(self._stat, groups, 2 if size > 1 else self._limits.readers):
-            files += group
-        return files
+        files: list[File | None] = []
+        if len(paths) > 1 and not any(map(is_url, paths)):
+            with contextlib.suppress(OSError):  # Which of them failed shows when they are taken singly.
+                files, seconds = await asyncio.wait_for(self._local.stat(paths), self._limits.read_timeout)
+                self._note_latency(seconds / len(files))
+        return files + await map_parallel(self._stat, paths[len(files) :], self._limits.readers)
 
     async def children(self, folder: str) -> list[str]:
         backend = self._backend(folder)
@@ -85,22 +85,22 @@ class Storage:
             while True:
                 source = self._copies.get(file, file)
                 with contextlib.suppress(NoRangesError):
-                    path = file.location if is_url(file.location) else file.path
-                    return (
-                        await self._attempt(
-                            path, partial(self._read, [(source, offset, size)], fresh), source
-                        )
-                    )[0]
+                    request = partial(self._read, [(source, offset, size)], fresh)
+                    return (await self._attempt(file.address, request, source))[0]
                 await self._copy(file)
         finally:
             self.release(file)
 
     async def read_many(self, requests: Sequence[Request], fresh: bool = False) -> list[Bytes | Exception]:
-        """Read ranges of held files one after the other. A failure takes the place of its range."""
+        """Read ranges of held files: in one trip while that is quick, the rest side by side.
+
+        A failure takes the place of its range.
+        """
+        results: list[Bytes | Exception] = []
         if len(requests) > 1 and self.fast:
             try:
-                async with asyncio.timeout(self._limits.read_timeout):
-                    return list(await self._read(requests, fresh))
+                async with self._slots, asyncio.timeout(self._limits.read_timeout):
+                    results += await self._read(requests, fresh)
             except Exception as error:  # Which of them failed shows when they are read singly.
                 self._counters.retries += failures.can_pass(error)
 
@@ -110,7 +110,11 @@ class Storage:
             except Exception as error:
                 return error
 
-        return await map_parallel(read, requests, self._limits.readers)
+        return results + await map_parallel(read, requests[len(results) :], self._limits.readers)
+
+    async def write(self, path: str, data: bytes) -> None:
+        """Write a small file, all or nothing."""
+        await self._attempt(path, partial(self._backend(path).write, path, data))
 
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
@@ -150,27 +154,20 @@ class Storage:
             self._backends[key] = kind(path, self._options, self._limits, self.threads)
         return self._backends[key]
 
-    async def _stat(self, paths: Sequence[str]) -> list[File | None]:
-        backend = self._backend(paths[0])
-        if len(paths) == 1:
-            files, seconds = await self._attempt(paths[0], lambda: backend.stat(paths))
-        else:
-            try:
-                async with asyncio.timeout(self._limits.read_timeout):
-                    files, seconds = await backend.stat(paths)
-            except OSError:  # Which of them failed shows when they are taken singly.
-                return [(await self._stat([path]))[0] for path in paths]
-        self._note_latency(seconds / len(paths))
-        for file in files:
-            if file and file.size == UNKNOWN_SIZE and not file.is_folder:
-                await self._copy(file)
-        return files
+    async def _stat(self, path: str) -> File | None:
+        (file,), seconds = await self._attempt(path, partial(self._backend(path).stat, [path]))
+        self._note_latency(seconds)
+        if file and file.size == UNKNOWN_SIZE and not file.is_folder:
+            await self._copy(file)
+        return file
 
     async def _read(self, requests: Sequence[Request], fresh: bool) -> list[Bytes]:
         buffers, seconds = await requests[0][0].backend.read(requests, fresh)
-        size = sum(request[2] for request in requests)
+        size = sum(len(buffer.data) for buffer in buffers)
+        if not self._counters.bytes:  # A mount may answer `stat` from a cache, so that was only a guess.
+            self._latencies.clear()
         self._counters.bytes += size
-        self._note_latency(seconds / max(len(requests), size / MIB))
+        self._note_latency(seconds / max(len(buffers), size / MIB))
         return buffers
 
     def _note_latency(self, seconds: float) -> None:
@@ -186,7 +183,7 @@ class Storage:
         while True:
             attempts += 1
             try:
-                async with asyncio.timeout(seconds if timed else None):
+                async with self._slots, asyncio.timeout(seconds if timed else None):
                     return await request()
             except (NoRangesError, MemoryError, ImportError):
                 raise
@@ -212,7 +209,7 @@ class Storage:
                 self._copies_folder = tempfile.mkdtemp(prefix="aiotfrec-")
                 logger.info("%s: the server ignores Range, so its files are copied to the disk", file.path)
             target = os.path.join(self._copies_folder, str(id(file)))
-            await self._attempt(file.location, partial(self._download, file, target), timed=False)
+            await self._attempt(file.address, partial(self._download, file, target), timed=False)
             copy = (await self._local.stat([target]))[0][0]
             assert copy
             file.size = copy.size if file.size == UNKNOWN_SIZE else file.size

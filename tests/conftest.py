@@ -1,0 +1,18 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has an index cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("aiotfrec._storage.storage._FIRST_DELAY_SECONDS", 1e-4)

@@ -1,0 +1,218 @@
+"""Storage that fails, stalls, lies and changes, played by a stand-in for `os.preadv`."""
+
+import asyncio
+import errno
+import os
+import random
+import threading
+import time
+
+import pytest
+
+from aiotfrec import DataLossError, Limits, Shuffle, StorageError, stream
+
+from support import (
+    ID,
+    baseline,
+    example,
+    flat,
+    flip,
+    ids,
+    is_back_to,
+    make_files,
+    offset_of,
+    wait_until,
+    write,
+)
+
+pytestmark = pytest.mark.usefixtures("no_backoff")
+PREADV = os.preadv
+SMALL = Limits(buffer_bytes=1 << 16)
+
+
+@pytest.fixture
+def files(tmp_path):
+    return make_files(tmp_path, [60, 60], padding=1000)
+
+
+def failing(monkeypatch, code, times):
+    calls = []
+
+    def preadv(*arguments):
+        calls.append(arguments)
+        if len(calls) <= times:
+            raise OSError(code, os.strerror(code))
+        return PREADV(*arguments)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    return calls
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ECONNRESET])
+def test_passing_errors_are_retried(files, monkeypatch, code):
+    failing(monkeypatch, code, 4)
+    source = stream(files, ID, limits=SMALL)
+    assert flat(batch["id"].tolist() for batch in source) == list(range(120))
+    assert source.stats().retries == 4
+
+
+@pytest.mark.parametrize("on_corrupt", ["raise", "skip"])
+def test_retries_run_out(files, monkeypatch, on_corrupt):
+    calls = failing(monkeypatch, errno.EIO, 99)
+    with pytest.raises(StorageError, match="gave up after 3 attempts") as caught:
+        ids(files[0], limits=Limits(retries=2), on_corrupt=on_corrupt)
+    assert (caught.value.path, caught.value.errno, len(calls)) == (str(files[0]), errno.EIO, 3)
+
+
+def test_denied_access_fails_at_once(files, monkeypatch):
+    calls = failing(monkeypatch, errno.EACCES, 99)
+    with pytest.raises(PermissionError, match=files[0].name):
+        ids(files[0])
+    assert len(calls) == 1
+
+
+def test_a_stale_handle_is_reopened(files, monkeypatch):
+    opened, real_open = [], os.open
+    monkeypatch.setattr(os, "open", lambda *arguments: opened.append(arguments) or real_open(*arguments))
+
+    def preadv(fd, buffers, offset):
+        if offset > 20_000 and len(opened) == 1:
+            raise OSError(errno.ESTALE, "stale")
+        return PREADV(fd, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert ids(files[0], limits=SMALL) == list(range(60))
+
+
+def test_a_timeout_names_the_file_and_a_late_read_harms_nothing(files, monkeypatch):
+    before, release, calls = baseline(), threading.Event(), []
+
+    def preadv(fd, buffers, offset):
+        calls.append(fd)
+        if len(calls) > 2:
+            release.set()
+            return PREADV(fd, buffers, offset)
+        release.wait()
+        buffers[0][:] = bytes(len(buffers[0]))
+        return len(buffers[0])
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    with pytest.raises(StorageError, match=f"{files[0].name}: timed out"):
+        ids(files[0], limits=Limits(read_timeout=0.3, retries=0))
+    assert ids(files[0], limits=Limits(read_timeout=0.3)) == list(range(60))
+    wait_until(lambda: is_back_to(before))
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+@pytest.mark.parametrize("position", [0, 1, 9, 300, -1])
+def test_a_bad_checksum_is_read_again(tmp_path, monkeypatch, compression, position):
+    (path,), lied = make_files(tmp_path, [60], 1000, compression), []
+
+    def preadv(fd, buffers, offset):
+        count = PREADV(fd, buffers, offset)
+        buffers[0][position] ^= 0 if lied else 0x40
+        lied.append(True)
+        return count
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert ids(path) == list(range(60))
+
+
+def test_a_passing_flip_after_real_damage_is_not_skipped(files, monkeypatch):
+    flip(files[0], offset_of(3, 1000) + 50)
+    target = offset_of(40, 1000) + 50
+
+    def preadv(fd, buffers, offset):
+        count = PREADV(fd, buffers, offset)
+        if offset < offset_of(40, 1000) and target < offset + count:
+            buffers[0][target - offset] ^= 1
+        return count
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert ids(files[0], on_corrupt="skip") == [number for number in range(60) if number != 3]
+
+
+@pytest.mark.parametrize("on_corrupt", ["raise", "skip"])
+@pytest.mark.parametrize("change", ["replace", "overwrite", "shrink"])
+def test_a_file_that_changes_is_an_error(tmp_path, change, on_corrupt):
+    path = write(tmp_path / "data", [example(1, 1000)] * 500)
+    os.utime(path, (1, 1))
+    source = stream(path, ID, batch_size=1, limits=SMALL, on_corrupt=on_corrupt)
+    got = [next(source)]
+    if change == "shrink":
+        os.truncate(path, offset_of(1, 1000, first=1) * 400)
+    else:
+        write(tmp_path / ("new" if change == "replace" else "data"), [example(2, 1000)] * 500)
+    if change == "replace":
+        os.utime(tmp_path / "new", (1, 1))
+        os.replace(tmp_path / "new", path)
+    with pytest.raises(StorageError, match="changed while it was being read"):
+        got.extend(source)
+    assert {int(batch["id"][0]) for batch in got} == {1}
+
+
+def test_slow_storage_gets_many_reads_at_once_across_files(tmp_path, monkeypatch):
+    paths, active, most = make_files(tmp_path, [2] * 300), set(), []
+
+    def preadv(*arguments):
+        active.add(threading.get_ident())
+        most.append(len(active))
+        time.sleep(0.05 if len(most) > 70 else 0.005)
+        active.discard(threading.get_ident())
+        return PREADV(*arguments)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert ids(paths, epochs=2, limits=Limits(readers=40)) == list(range(600)) * 2
+    assert 20 <= max(most) <= 40
+
+
+async def test_1000_rounds_of_trouble(tmp_path, monkeypatch):
+    paths = make_files(tmp_path, [25, 0, 40, 15], padding=700, compression=["none", "none", "gzip"])
+    variants = [
+        {},
+        {"indexed": True},
+        {"shuffle": Shuffle(window_bytes=20_000)},
+        {"shuffle": True, "indexed": True},
+    ]
+    clean = [ids(paths, **options) for options in variants]
+    before, outcomes = baseline(), set()
+
+    def troubled(rng, rate):
+        def preadv(fd, buffers, offset):
+            trouble = (
+                rng.choice(["error", "error", "short", "delay", "flip"]) if rng.random() < rate else None
+            )
+            if trouble == "error":
+                raise OSError(rng.choice([errno.EIO, errno.ESTALE]), "injected")
+            if trouble == "delay":
+                time.sleep(rng.random() * 0.004)
+            buffer = buffers[0][: rng.randint(1, len(buffers[0]))] if trouble == "short" else buffers[0]
+            count = PREADV(fd, [buffer], offset)
+            if trouble == "flip":
+                buffer[rng.randrange(count)] ^= 1
+            return count
+
+        return preadv
+
+    for seed in range(1000):
+        rng, got = random.Random(seed), []
+        monkeypatch.setattr(os, "preadv", troubled(random.Random(seed), rng.choice([0.05, 0.2, 0.5])))
+        limits = Limits(buffer_bytes=rng.choice([1, 1 << 17, 1 << 27]), retries=rng.choice([1, 5]))
+        stop_at = rng.choice([None, None, rng.randrange(80)])
+        try:
+            async with stream(paths, ID, batch_size=7, limits=limits, **variants[seed % 4]) as source:
+                while stop_at is None or len(got) < stop_at:
+                    try:
+                        async with asyncio.timeout(rng.choice([0, 0.001, None])):
+                            got += (await anext(source))["id"].tolist()
+                    except TimeoutError:
+                        continue
+            outcomes.add("left")
+        except StopAsyncIteration:
+            assert got == clean[seed % 4], seed
+            outcomes.add("whole")
+        except (StorageError, DataLossError) as error:
+            outcomes.add(error.path in map(str, paths))
+        assert got == clean[seed % 4][: len(got)], seed
+    assert outcomes == {"left", "whole", True}
+    wait_until(lambda: is_back_to(before))
