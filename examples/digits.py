@@ -1,6 +1,10 @@
-"""Digit data sets for the examples: scikit-learn's, or any folder of MNIST-style idx files."""
+"""Digit data sets for the examples: scikit-learn's, or any folder of MNIST-style idx files.
+
+Usage: digits.py DATA [FOLDER OF IDX FILES] writes train-* and test-* shards into DATA.
+"""
 
 import gzip
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,3 +46,10 @@ def write(prefix, images, labels, num_shards=8, **options):
         for image, label in zip(images, labels, strict=True)
     ]
     return aiotfrec.write_shards(prefix, rows, num_shards, **options)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        raise SystemExit(__doc__)
+    for split, arrays in load(*sys.argv[2:]).items():
+        write(Path(sys.argv[1]) / split, *arrays)

@@ -39,6 +39,14 @@ class Layout(IntEnum):
     KNOWN = 4
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class StepsFeature(FeatureBase):
+    """Any number of steps of one shape in a plain list, as a `Ragged` and so without padding."""
+
+    shape: Any
+    dtype: Any
+
+
 @dataclass(frozen=True)
 class Field:
     name: str
@@ -113,6 +121,8 @@ def compile_fields(features: FeatureMap | None, sequence_features: FeatureMap | 
 def _plain_field(name: str, feature: FeatureBase, in_context: bool) -> Field:
     if isinstance(feature, VarLenFeature):
         return Field(name, feature, Layout.RAGGED, _list_dtype(feature))
+    if isinstance(feature, StepsFeature):
+        return Field(name, feature, Layout.RAGGED, feature.dtype, feature.shape, _size(feature.shape, False))
     if isinstance(feature, FixedLenFeature):
         dtype, count = _list_dtype(feature), _size(feature.shape, zero_allowed=in_context)
         default = _default(feature.default_value, dtype, count)

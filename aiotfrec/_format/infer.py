@@ -35,6 +35,10 @@ def as_example(record: bytes) -> Any:
     return message if message.ByteSize() == size and all(map(str.isprintable, [*features, *lists])) else None
 
 
+def unparsable_rows(rows: Rows) -> list[int]:
+    return [row for row, record in enumerate(payloads([rows])) if as_example(record) is None]
+
+
 @dataclass
 class _Seen:
     kind: str | None = None

@@ -176,7 +176,7 @@ class Batcher:
         if end.whole and not self._epoch_batches and settings.epochs is None:
             raise ValueError(
                 f"epoch {end.epoch} gave no batch, so epochs=None would never end: the data is empty, or "
-                f"this rank has fewer records than batch_size ({settings.batch_size}) and drop_remainder is set"
+                f"drop_remainder is set and this rank has fewer than {settings.batch_size} records"
             )
         self._carry, self._epoch_failure = [], None
         self._carry_units = self._epoch_batches = self._epoch_rows = 0

@@ -37,10 +37,14 @@ async def load_table(session: Session, files: Sequence[File], head_start: float 
 
 
 async def load_indexes(
-    session: Session, files: Sequence[File], block_bytes: int = BLOCK_BYTES, head_start: float = 0.0
+    session: Session,
+    files: Sequence[File],
+    block_bytes: int = BLOCK_BYTES,
+    head_start: float = 0.0,
+    sidecars: bool = True,
 ) -> list[FileIndex]:
     """Return an index a file. Ranks give different values of `head_start` (0 to 1) to start far apart."""
-    indexer = _Indexer(session, list(dict.fromkeys(files)), block_bytes)
+    indexer = _Indexer(session, list(dict.fromkeys(files)), block_bytes, sidecars)
     try:
         await indexer.run(head_start)
     finally:
@@ -77,7 +81,8 @@ async def build_index(session: Session, file: File, salvage: bool = False) -> Fi
 
 
 class _Indexer:
-    def __init__(self, session: Session, files: list[File], block_bytes: int) -> None:
+    def __init__(self, session: Session, files: list[File], block_bytes: int, sidecars: bool) -> None:
+        self._sidecars = sidecars
         self._session, self._files, self._block_bytes = session, files, block_bytes
         self.cache = IndexCache()
         self.found: dict[File, FileIndex] = {}
@@ -120,7 +125,7 @@ class _Indexer:
     async def _look_up(self, file: File) -> None:
         sample = await sample_of(self._session, file)
         self._keys[file] = sample_digest([sample, file.stamp.encode()])
-        if not await self._from_cache(file):
+        if not await self._from_cache(file) and self._sidecars:
             self._use(file, parse_index(await self._sidecar(file), file.size, sample))
 
     async def _sidecar(self, file: File) -> bytes:

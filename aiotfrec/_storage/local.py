@@ -137,7 +137,7 @@ class LocalBackend:
         buffer, filled = self._buffers.empty(size).data, 0
         while filled < size and (count := os.preadv(fd, [buffer[filled:]], offset + filled)):
             filled += count
-        _check_unchanged(file, os.fstat(fd))  # After the read, so that no byte of another version gets by.
+        check_unchanged(file, os.fstat(fd))  # After the read, so that no byte of another version gets by.
         if filled < size:
             raise OSError(
                 errno.EIO, f"the file ended at byte {offset + filled} of {file.size}; did it shrink?"
@@ -160,7 +160,7 @@ def _timed(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> tupl
     return results, seconds
 
 
-def _check_unchanged(file: File, status: os.stat_result) -> None:
+def check_unchanged(file: File, status: os.stat_result) -> None:
     inode, changed_ns, links = file.identity
     if status.st_size != file.size:
         raise ChangedError(f"its size went from {file.size} to {status.st_size} bytes")

@@ -12,6 +12,7 @@ from .._errors import logger
 from .._format.frames import FRAME_BYTES, HEADER_BYTES, frame
 from .._format.index import SIDECAR_SUFFIX, IndexBuilder, sample_digest, sample_ranges
 from .._format.inflate import WINDOW_BITS
+from .._format.rows import Chunk
 from .._options import MIB, compression_name, whole_number
 from . import names
 from .atomic import AtomicFile, write_whole
@@ -43,6 +44,13 @@ class RecordFile:
 
     def add(self, framed: bytes) -> None:
         self._index.add(self.size)
+        self._append(framed)
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        self._index.add_many(self.size - int(chunk.starts[0]), chunk.starts)
+        self._append(chunk.data[chunk.offset - chunk.base : chunk.stop])
+
+    def _append(self, framed: bytes | memoryview) -> None:
         self.size += len(framed)
         self._buffer += framed
         if len(self._buffer) >= _BUFFER_BYTES:

@@ -214,4 +214,4 @@ def test_len_needs_an_index_and_an_end(files):
         assert source
         with pytest.raises(TypeError, match="indexed, finite"):
             len(source)
-    assert np.array_equal(list(stream(files, ID, indexed=True))[0]["id"], np.arange(10))
+    assert np.array_equal(next(stream(files, ID, indexed=True))["id"], np.arange(10))

@@ -1,0 +1,97 @@
+"""`aiotfrec bench`"""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from .._errors import DecodeError
+from .._format.decode import PayloadDecoder
+from .._native import backend
+from .._options import Shuffle
+from .._pipeline.decoding import AnyDecoder
+from .._pipeline.pipeline import inferred_decoder
+from .._pipeline.session import Session
+from .._pipeline.settings import Settings, Source
+from .._storage.files import File
+from .._stream import Stream
+from .options import command
+from .output import print_json, progress_bar, run_job, say
+
+
+@command()
+@click.option(
+    "--seconds", type=click.FloatRange(0, min_open=True), default=3.0, metavar="S", help="3 by default."
+)
+@click.option("--batch-size", type=click.IntRange(1), default=256, metavar="N", help="256 by default.")
+@click.option("--shuffle", is_flag=True, help="Shuffle, as for training.")
+def bench(source: Source, as_json: bool, seconds: float, batch_size: int, shuffle: bool) -> None:
+    """Measure the speed, and name the bottleneck."""
+    files, decoder, fast = run_job(source, "Sampling", _prepare)
+    source = replace(source, patterns=tuple(file.address for file in files))
+    settings = Settings(source, batch_size, epochs=None, shuffle=Shuffle() if shuffle else None)
+    start = time.perf_counter()
+    with Stream(settings, decoder, None) as batches, progress_bar("Measuring") as show:
+        next(batches)
+        first = time.perf_counter() - start
+        while (took := time.perf_counter() - start) < seconds:
+            next(batches)
+            show(lambda: (read := batches.stats().bytes, int(read * seconds / took)))
+        stats = batches.stats()
+    report: dict[str, Any] = {
+        "records": stats.records,
+        "seconds": took,
+        "records_per_second": stats.records / took,
+        "mb_per_second": stats.bytes / took / 1e6,
+        "first_batch_seconds": first,
+        "epochs_begun": (batches.epoch or 0) + 1,
+        "decoded": not isinstance(decoder, PayloadDecoder),
+        "backend": backend,
+        "bottleneck": stats.bottleneck,
+        "advice": _advice(stats.bottleneck, files, fast, source),
+    }
+    if as_json:
+        return print_json(report)
+    what = "decoded" if report["decoded"] else "raw"
+    say(
+        f"{report['records_per_second']:,.0f} {what} records/s, "
+        f"{report['mb_per_second']:,.1f} MB/s from storage"
+    )
+    say(f"First batch after {first * 1e3:,.0f} ms. Bottleneck: {stats.bottleneck}.")
+    if batches.epoch:
+        say(f"The files were read {report['epochs_begun']:,} times, so a cache may have served them.")
+    for line in report["advice"]:
+        say(f"- {line}")
+
+
+async def _prepare(session: Session, files: list[File]) -> tuple[list[File], AnyDecoder, bool]:
+    decoder: AnyDecoder
+    try:
+        decoder = await inferred_decoder(session, files)
+    except DecodeError:
+        decoder = PayloadDecoder()
+    return files, decoder, session.storage.fast
+
+
+def _advice(bottleneck: str, files: list[File], fast: bool, source: Source) -> list[str]:
+    limits, advice = source.limits, []
+    if backend == "portable":
+        advice.append("Use the native back end: install a C compiler, then reinstall.")
+    if sum(file.size for file in files) < len(files) << 20:
+        advice.append("The files average under 1 MB. Fewer, larger shards cost less to open.")
+    if bottleneck == "storage" and not fast:
+        advice.append(
+            f"Try Limits(readers={2 * limits.readers}, buffer_bytes={2 * limits.buffer_bytes >> 20} << 20)."
+        )
+        advice.append("Or keep a copy of the files on a local disk.")
+    elif bottleneck == "storage":
+        advice.append("Reads are quick, and the bytes set the pace. Store smaller records.")
+    elif bottleneck == "decoding":
+        if any(file.compression in ("gzip", "zlib") for file in files):
+            advice.append("Inflating takes one core for each file. Try uncompressed files.")
+        advice.append("Ask only for the features that you use; store arrays for RawFeature.")
+        advice.append(f"With cores to spare, raise Limits.decoders ({limits.decoders}) and prefetch.")
+    else:
+        advice.append("Batches come as fast as a loop can take them. Try a larger batch size.")
+    return advice

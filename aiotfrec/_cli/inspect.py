@@ -1,0 +1,160 @@
+"""`aiotfrec inspect`"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import click
+
+from .._errors import DataLossError, DecodeError
+from .._format.rows import Chunk
+from .._pipeline.content import detect
+from .._pipeline.reader import RunReader
+from .._pipeline.sampling import take_sample
+from .._pipeline.session import Session
+from .._pipeline.settings import Source
+from .._storage.files import File, public
+from .._tasks.parallel import map_parallel
+from .census import Census
+from .contact_sheet import draw_sheet
+from .options import command
+from .output import counted, print_json, print_table, run_job, say, size_text
+from .values import brief
+
+_LISTED_FILES = 10
+
+
+@dataclass
+class _Findings:
+    files: list[File]
+    census: Census
+    whole: bool
+    damage: DataLossError | None
+
+
+@command()
+@click.option("--all", "everything", is_flag=True, help="Read every record, not a sample.")
+@click.option("--images", metavar="OUT.png", help="Draw a contact sheet of the first images.")
+def inspect(source: Source, as_json: bool, everything: bool, images: str | None) -> None:
+    """Describe the files and their features."""
+    found = run_job(source, "Reading", partial(_look, everything))
+    census = found.census
+    if found.damage and not census.records:
+        raise found.damage
+    report: dict[str, Any] = {
+        "files": [
+            {"path": file.path, "bytes": file.size, "compression": file.compression} for file in found.files
+        ],
+        "bytes": sum(file.size for file in found.files),
+        "payload": census.payload,
+        "sampled": not found.whole,
+        "records_read": census.records,
+        "other_payloads": census.records - census.examples,
+        "features": {},
+        "sequence_features": {},
+        "snippet": _snippet(source, found),
+    }
+    for (is_list, name), feature in sorted(census.features.items()):
+        report["sequence_features" if is_list else "features"][name] = feature.as_json(census.examples)
+    if images:
+        if any(
+            os.path.exists(images) and file.backend.local and os.path.samefile(images, file.location)
+            for file in found.files
+        ):
+            raise ValueError(f"{images} is one of the input files")
+        features = [*census.features.values(), census.others]
+        drawn = draw_sheet({feature.name: feature.images for feature in features if feature.images}, images)
+        report["images"] = {"path": images, "count": drawn}
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, census)
+    if found.damage:
+        raise found.damage
+
+
+async def _look(everything: bool, session: Session, files: list[File]) -> _Findings:
+    await map_parallel(partial(detect, session), files, 4 if session.storage.fast else session.limits.readers)
+    found = _Findings(files, Census(), True, None)
+    if not everything:
+        sample = await take_sample(session, files)
+        for chunk in sample.chunks:
+            await session.decoders.submit(found.census.add, chunk)
+        found.whole, found.damage = sample.whole, sample.damage
+        return found
+    for file in files:
+        with contextlib.closing(RunReader(session, file)) as reader:
+            try:
+                while isinstance(piece := await reader.next(), Chunk):
+                    await session.decoders.submit(found.census.add, piece)
+            except DataLossError as error:
+                found.damage = found.damage or error
+    return found
+
+
+def _snippet(source: Source, found: _Findings) -> str:
+    patterns = [public(pattern) for pattern in source.patterns]
+    files = repr(patterns[0] if len(patterns) == 1 else patterns)
+    try:
+        schema = found.census.schema(found.whole)
+    except DecodeError:
+        return f"import aiotfrec\n\nbatches = aiotfrec.records({files})"
+    arguments = [files, "features"] + ["sequence_features=sequence_features"] * bool(schema.sequence_features)
+    arguments += ["on_corrupt='skip'"] * (found.census.examples < found.census.records)
+    call = f"batches = aiotfrec.stream({', '.join(arguments)})"
+    if len(call) > 80:
+        call = "batches = aiotfrec.stream(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+    return f"import aiotfrec\n{schema}\n{call}"
+
+
+def _between(bounds: Any, show: Any = "{:,}".format) -> str:
+    return "" if not bounds else " to ".join(dict.fromkeys(map(show, bounds)))
+
+
+def _values(feature: dict[str, Any]) -> str:
+    if feature["content"]:
+        what = f"{' or '.join(feature['content'])}, {_between(feature['sizes'], size_text)}"
+        return f"{what}: {brief(feature['sample'], 24)}" if feature["sample"] else what
+    numbers = _between(
+        feature["range"], lambda number: f"{number:.4g}" if isinstance(number, float) else str(number)
+    )
+    return ", ".join(filter(None, [numbers, feature["nans"] and f"{feature['nans']:,} NaN"]))
+
+
+def _row(name: str, feature: dict[str, Any]) -> list[str]:
+    lengths = _between(feature["lengths"])
+    if feature["steps"]:
+        lengths = f"{_between(feature['steps'])} steps of {lengths or 0}"
+    share = feature["missing"]
+    missing = "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+    return [name, feature["type"] or "none", lengths, missing, _values(feature)]
+
+
+def _print(report: dict[str, Any], census: Census) -> None:
+    files = report["files"]
+    rows = [[file["path"], size_text(file["bytes"]), file["compression"]] for file in files[:_LISTED_FILES]]
+    print_table(["File", "Size", "Compression"], rows, right=["Size"])
+    if len(files) > _LISTED_FILES:
+        say(f"... and {len(files) - _LISTED_FILES:,} more")
+    say()
+    say(f"{counted(len(files), 'file')}, {size_text(report['bytes'])}. Payload: {report['payload']}.")
+    read = counted(report["records_read"], "record")
+    say(f"Sampled {read}; --all reads everything." if report["sampled"] else f"Read all: {read}.")
+    if others := report["other_payloads"]:
+        kinds = " or ".join(kind for kind, _ in census.others.contents.most_common())
+        say(
+            f"Not Examples: {counted(others, 'record')} "
+            f"({kinds}, {_between(census.others.sizes, size_text)})."
+        )
+    for key, title in (("features", "Feature"), ("sequence_features", "Feature list")):
+        if report[key]:
+            say()
+            rows = [_row(name, feature) for name, feature in report[key].items()]
+            print_table([title, "Type", "Length", "Missing", "Values"], rows, right=["Missing"])
+    say()
+    for line in report["snippet"].split("\n"):
+        say(line)
+    if "images" in report:
+        say(f"# Drew {counted(report['images']['count'], 'image')} in {report['images']['path']}")

@@ -1,0 +1,71 @@
+"""The arguments that every command takes."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from .._options import Limits
+from .._pipeline.settings import make_source
+
+
+def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter("it must be NAME=VALUE.")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        is_secret = name in ("key", "secret", "token", "password")  # These may be all digits.
+        options[name] = text if is_secret else value
+    return options
+
+
+def command(metavar: str = "FILES...") -> Callable[[Callable[..., int | None]], click.Command]:
+    """Make a command whose function gets `source` and `as_json`, then its own options."""
+
+    def decorate(function: Callable[..., int | None]) -> click.Command:
+        @click.command()
+        @click.argument("files", nargs=-1, required=True, metavar=metavar)
+        @click.option("--json", "as_json", is_flag=True, help="Write JSON, and nothing else, to stdout.")
+        @click.option(
+            "--compression",
+            type=click.Choice(["auto", "none", "gzip", "zlib"], case_sensitive=False),
+            default="auto",
+            help="Of the input. By default it is found by content.",
+        )
+        @click.option(
+            "--storage-option",
+            multiple=True,
+            callback=_storage_options,
+            metavar="NAME=VALUE",
+            help="For fsspec; VALUE is JSON or text. May be repeated.",
+        )
+        @click.option(
+            "--max-record-bytes",
+            type=click.IntRange(1),
+            default=Limits.max_record_bytes,
+            metavar="N",
+            help="Refuse larger records. 1 GiB by default.",
+        )
+        @functools.wraps(function)
+        def run(
+            files: tuple[str, ...],
+            compression: str,
+            storage_option: dict[str, Any],
+            max_record_bytes: int,
+            **rest: Any,
+        ) -> int | None:
+            source = make_source(
+                files, compression, storage_option, Limits(max_record_bytes=max_record_bytes)
+            )
+            return function(source, **rest)
+
+        return run
+
+    return decorate

@@ -1,0 +1,228 @@
+"""How TensorFlow Datasets lays the features of `features.json` out in a flat Example."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from .._errors import DecodeError
+from .._features import BYTES, IMAGE_CHANNELS, FeatureBase, FixedLenFeature, VarLenFeature, as_dtype
+from .._options import GIB
+from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
+from .codecs import BadValueError, Codec, CodedFeature, raw_codec
+from .fields import StepsFeature
+from .images import decode_image, require_pillow, to_pixels
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Json: TypeAlias = dict[str, Any]
+Shape: TypeAlias = tuple[int, ...]  # -1 is any size
+Batch: TypeAlias = dict[str, Any]
+
+# Older versions name a feature's class in "type", and put its fields under "content".
+_KINDS_OF_CLASSES = {
+    **dict.fromkeys(("Tensor", "Scalar", "BBoxFeature", "Audio"), "tensor"),
+    **dict.fromkeys(("Sequence", "Dataset"), "sequence"),
+    **dict.fromkeys(("Image", "LabeledImage"), "image"),
+    **dict.fromkeys(("Translation", "TranslationVariableLanguages"), "translation"),
+    "FeaturesDict": "featuresDict",
+    "ClassLabel": "classLabel",
+    "Text": "text",
+    "Video": "video",
+}
+_KINDS = {kind: kind for kind in _KINDS_OF_CLASSES.values()} | {"audio": "tensor", "boundingBox": "tensor"}
+_MODES = {channels: mode for mode, channels in IMAGE_CHANNELS.items()}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One entry of the nested batch."""
+
+    path: tuple[str, ...]
+    features: dict[str, FeatureBase]  # what to read for it
+    build: Callable[[Batch], Any]  # from the flat batch
+    is_label: bool = False
+
+
+@dataclass(frozen=True)
+class Unknown:
+    path: tuple[str, ...]
+    class_name: str
+
+
+def leaves(node: Json, path: tuple[str, ...] = (), lengths: Shape = ()) -> Iterator[Leaf | Unknown]:
+    """Walk a feature. `lengths` are those of the sequences around it."""
+    class_name = node.get("pythonClassName") or node.get("type") or "no class"
+    older = _KINDS_OF_CLASSES.get(class_name.rpartition(".")[2]) if "content" in node else None
+    current = ((_KINDS[key], node[key]) for key in node if key in _KINDS)
+    kind, fields = next(current, (older, node.get("content", {})))
+    if kind == "featuresDict":
+        children = (
+            fields.get("features", fields) if "pythonClassName" in node or "proto_cls" in node else fields
+        )
+        for name, child in children.items():
+            yield from leaves(child, (*path, name), lengths)
+    elif kind == "sequence":
+        yield from leaves(fields["feature"], path, (*lengths, int(fields.get("length") or -1)))
+    elif kind == "translation":
+        varies = fields.get("variableLanguagesPerExample") or class_name.endswith("VariableLanguages")
+        for name in ("language", "translation") if varies else fields["languages"]:
+            yield from leaves({"text": {}}, (*path, name), lengths + (-1,) * bool(varies))
+    else:
+        yield (kind and _leaf(kind, fields, path, lengths)) or Unknown(path, class_name)
+
+
+def _leaf(kind: str, fields: Json, path: tuple[str, ...], lengths: Shape) -> Leaf | None:
+    if fields.get("use_encoder") or fields.get("lazyDecode"):
+        return None
+    if kind == "text":
+        return _stored(path, lengths, (), BYTES)
+    if kind == "classLabel":
+        leaf = _stored(path, lengths, (), np.dtype(np.int64))
+        return leaf and replace(leaf, is_label=True)
+    listed = fields.get("shape", [])
+    sizes = listed.get("dimensions", []) if isinstance(listed, dict) else listed
+    shape = tuple(-1 if size is None else int(size) for size in sizes)
+    try:
+        dtype = as_dtype(fields.get("dtype") or ("uint8" if kind != "tensor" else None))
+    except ValueError:
+        return None
+    if kind == "video":
+        lengths, shape = (*lengths, shape[0]), shape[1:]
+    if kind != "tensor":
+        codec = _image_codec(shape, dtype)
+        return _stored(path, lengths, (), BYTES, codec) if codec else None
+    encoding = fields.get("encoding", "none").lower()
+    if encoding == "none":
+        return _stored(path, lengths, shape, dtype, optional=bool(fields.get("optional")))
+    if encoding not in ("bytes", "zlib") or dtype == BYTES:
+        return None
+    return _packed(path, lengths, shape, dtype, compressed=encoding == "zlib")
+
+
+def _stored(
+    path: tuple[str, ...],
+    lengths: Shape,
+    shape: Shape,
+    dtype: np.dtype[Any],
+    codec: Codec | None = None,
+    optional: bool = False,
+) -> Leaf | None:
+    """Read values of `shape` inside sequences of `lengths`; with a codec, each is one bytes value."""
+    key, whole = "/".join(path), (*lengths, *shape)
+
+    def listed(step: Shape) -> FeatureBase:
+        return CodedFeature(codec, repeated=True) if codec else StepsFeature(step, dtype)
+
+    if len(lengths) > 1 and -1 not in shape:
+        names = [f"{key}/ragged_row_lengths_{level}" for level in range(len(lengths) - 1)]
+        values = f"{key}/ragged_flat_values"
+        features = {values: listed(shape)} | dict.fromkeys(names, VarLenFeature("int64"))
+        return Leaf(path, features, partial(_nested, values, names))
+    if -1 in whole[1:]:
+        return None
+    if whole[:1] == (-1,) or (codec and whole):
+        return Leaf(path, {key: listed(whole[1:])}, partial(_sequence, key, whole[0]))
+    default = np.full(whole, _lowest(dtype), dtype) if optional else None
+    feature = CodedFeature(codec, repeated=False) if codec else FixedLenFeature(whole, dtype, default)
+    return Leaf(path, {key: feature}, lambda batch: batch[key])
+
+
+def _lowest(dtype: np.dtype[Any]) -> Any:
+    """What stands for an optional value that is absent."""
+    if dtype.kind in "iuf":
+        return (np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)).min
+    return b"" if dtype == BYTES else False
+
+
+def _sequence(key: str, length: int, batch: Batch) -> Any:
+    rows = batch[key]
+    if length < 0:
+        return rows
+    if (rows.row_lengths != length).any():
+        raise DecodeError(
+            f"expected {length} steps, found {sorted(set(rows.row_lengths.tolist()))}", feature=key
+        )
+    return (
+        rows
+        if isinstance(rows.values, Ragged)
+        else rows.values.reshape(len(rows), length, *rows.values.shape[1:])
+    )
+
+
+def _nested(values: str, row_lengths: list[str], batch: Batch) -> Ragged:
+    column = batch[values].values
+    for name in reversed(row_lengths):
+        column = Ragged(column, splits_of(batch[name].values))
+    return Ragged(column, batch[row_lengths[0]].row_splits)
+
+
+def _packed(
+    path: tuple[str, ...], lengths: Shape, shape: Shape, dtype: np.dtype[Any], compressed: bool
+) -> Leaf | None:
+    """A tensor in one bytes value. If several sizes are free, its shape is stored beside it."""
+    dynamic = shape.count(-1) > 1
+    codec = raw_codec((-1,) if dynamic else shape, dtype)
+    if compressed:
+        codec = replace(codec, decode=partial(_inflated, codec.decode), slow=True)
+    if not dynamic:
+        return _stored(path, lengths, (), BYTES, codec)
+    values = _stored((*path, "value"), lengths, (), BYTES, replace(codec, shape=None))
+    shapes = _stored((*path, "shape"), lengths, (len(shape),), np.dtype(np.int64))
+    assert values and shapes
+    return Leaf(
+        path,
+        values.features | shapes.features,
+        lambda batch: _reshaped(values.build(batch), shapes.build(batch)),
+    )
+
+
+def _reshaped(values: Any, shapes: Any) -> Any:
+    if isinstance(values, Ragged):
+        return unchecked_ragged(_reshaped(values.values, shapes.values), values.row_splits)
+    pairs = zip(values.reshape(-1), shapes.reshape(-1, shapes.shape[-1]), strict=True)
+    return object_array([flat.reshape(shape).copy() for flat, shape in pairs]).reshape(values.shape)
+
+
+def _inflated(decode: Callable[[bytes], Array], value: bytes) -> Array:
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(value, 2 * GIB)
+    except zlib.error as error:
+        raise BadValueError(f"the tensor's zlib data is damaged: {error}") from None
+    if not inflater.eof:
+        raise BadValueError("the tensor's zlib data is cut short, or inflates to over 2 GiB")
+    return decode(data)
+
+
+def _image_codec(shape: Shape, dtype: np.dtype[Any]) -> Codec | None:
+    # Pillow reads 16-bit colour as 8-bit, so such images are better left as they are stored.
+    if len(shape) != 3 or (dtype != np.uint8 and shape[2] != 1):
+        return None
+    require_pillow()
+    return Codec(
+        partial(decode_image, partial(_pixels, shape, dtype)),
+        None if -1 in shape else shape,
+        dtype,
+        slow=True,
+    )
+
+
+def _pixels(shape: Shape, dtype: np.dtype[Any], image: "Image") -> Array:
+    if dtype == np.float32:  # Its four bytes are stored as the channels of a PNG.
+        pixels = to_pixels(image, "RGBA").view(dtype)
+    elif dtype == np.uint16:
+        pixels = np.array(image, dtype)[..., None]
+    else:
+        pixels = to_pixels(
+            image, _MODES.get(shape[2]) or (image.mode if image.mode in IMAGE_CHANNELS else "RGB")
+        )
+    if pixels.ndim != 3 or any(
+        wanted not in (size, -1) for wanted, size in zip(shape, pixels.shape, strict=True)
+    ):
+        raise BadValueError(f"expected an image of shape {list(shape)}, found {list(pixels.shape)}")
+    return pixels

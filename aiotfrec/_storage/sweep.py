@@ -1,0 +1,48 @@
+"""Checksumming a local file at the speed of memory, through one buffer that stays in the cache."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from .._format.frames import FRAME_BYTES, Stop, header_length, scan, scan_ahead
+from .._options import MIB
+from .files import File
+from .local import check_unchanged
+
+_BUFFER_BYTES = MIB
+
+
+class Swept(NamedTuple):
+    start: int
+    end: int
+    records: int
+
+
+def sweep(file: File, start: int, stop: int, max_record_bytes: int) -> Swept:
+    """Verify records from the first likely header at or after `start`, up to the first at or after `stop`.
+
+    It ends early at anything unusual, and words no error: the ordinary reader takes over there.
+    """
+    buffer = np.empty(_BUFFER_BYTES, np.uint8).data
+    fd = os.open(file.location, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if start:
+            found = scan_ahead(buffer[: os.preadv(fd, [buffer], start)], max_record_bytes).ahead
+            start += int(found[0][0]) if found else 0
+        position, records = start, 0
+        while position < stop:
+            data = buffer[: os.preadv(fd, [buffer], position)]
+            starts, end, reason = scan(data, 0, max_record_bytes)
+            if count := int(starts.searchsorted(stop - position)):
+                position += end if count == len(starts) else int(starts[count])
+                records += count
+                continue
+            size = (header_length(data) or 0) + FRAME_BYTES
+            if reason != Stop.PARTIAL or size <= len(buffer) or position + size > file.size:
+                break
+            buffer = np.empty(size, np.uint8).data
+        check_unchanged(file, os.fstat(fd))
+        return Swept(start, position, records)
+    finally:
+        os.close(fd)

@@ -1,0 +1,75 @@
+"""Installing from outside the checkout, and the kernels on other processors."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, make_files, python
+
+NATIVE = ROOT / "aiotfrec/_native"
+
+
+def run(*call, **options):
+    result = subprocess.run(list(map(str, call)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("compiler", "runner", "routine"),
+    [
+        ("cc", "env", "sse4.2"),
+        ("cc", "qemu-x86_64 -cpu qemu64", "table"),
+        ("aarch64-linux-gnu-gcc", "qemu-aarch64", "armv8"),
+    ],
+)
+def test_each_checksum_routine(need, tmp_path, compiler, runner, routine):
+    (
+        need.program(compiler),
+        need.program(runner.split()[0]),
+        need(os.uname().machine == "x86_64", "an x86-64 host"),
+    )
+    sources = [NATIVE / f"{name}.c" for name in ("crc32c", "example", "framing", "resize")]
+    flags = ["-std=c11", "-O3", "-Wall", "-Wextra", "-Werror", "-static", f"-I{NATIVE}"]
+    run(compiler, *flags, *sources, ROOT / "tests/native/check.c", "-o", tmp_path / "check")
+    assert run(*runner.split(), tmp_path / "check") == f"{routine}\n"
+
+
+@pytest.fixture(scope="module")
+def dist(need):
+    """What .ci/run has built: an sdist, and from it a wheel. The tests themselves have no network."""
+    folder = ROOT / "dist"
+    need(list(folder.glob("*abi3*.whl")), "the output of `python -m build`")
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git", "no compiler"])
+def test_installed_elsewhere_it_streams_a_file(dist, tmp_path, origin):
+    source = {
+        "wheel": next(dist.glob("*.whl")),
+        "git": f"git+{ROOT.as_uri()}",
+        "no compiler": next(dist.glob("*.tar.gz")),
+    }
+    environment = {name: value for name, value in os.environ.items() if name != "AIOTFREC_BACKEND"}
+    environment |= {"CC": "/no/such/compiler"} if origin == "no compiler" else {}
+    flags = [
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-cache-dir",
+        "--target",
+        tmp_path / "site",
+    ]
+    run(sys.executable, "-m", "pip", "install", *flags, source[origin], env=environment)
+    (path,) = make_files(tmp_path, [3])
+    # -S keeps the checkout's own editable install out; its dependencies come by path.
+    paths = os.pathsep.join(
+        [str(tmp_path / "site"), *(entry for entry in sys.path if entry.endswith("site-packages"))]
+    )
+    code = f"import aiotfrec as a; print(a.__file__, a.backend, next(a.stream({str(path)!r}))['id'])"
+    printed = python("-S", "-c", code, cwd=tmp_path, env=environment | {"PYTHONPATH": paths}).stdout
+    backend = "portable" if origin == "no compiler" else "native"
+    assert printed == f"{tmp_path / 'site/aiotfrec/__init__.py'} {backend} [0 1 2]\n"
+    assert (tmp_path / "site/aiotfrec/py.typed").exists()

@@ -1,0 +1,176 @@
+"""A FUSE mount, an S3 server and nginx."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import zlib
+
+import pytest
+from isal import isal_zlib
+
+import aiotfrec
+from aiotfrec import Limits, Shard, StorageError, stream
+from aiotfrec._cli import _run
+
+import servers
+from support import ID, baseline, example, flat, framed, ids, is_back_to, make_files, python, wait_until
+
+ALL = list(range(1200))
+SMALL = Limits(buffer_bytes=1 << 20)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    make_files(folder, [400, 0, 400, 400], padding=20_000, compression=["none", "none", "gzip"])
+    (folder / "_SUCCESS").touch()
+    return folder
+
+
+@pytest.fixture
+def mount(need, shared, data, tmp_path):
+    need.program("fusermount3")
+    with servers.slow_mount(data, tmp_path / "mount", "--latency-ms", "5", "--direct-io") as mount:
+        yield mount
+        mount.tell("release")
+
+
+@pytest.mark.parametrize("fault", ["eio 4", "estale 4"])
+def test_errors_on_a_mount_are_retried(mount, fault):
+    source = stream(mount.path, ID, limits=SMALL)
+    first = next(source)
+    mount.tell(fault)
+    assert flat(batch["id"].tolist() for batch in [first, *source]) == ALL
+    assert source.stats().retries == 4
+
+
+async def test_a_hanging_mount(mount):
+    before = baseline()
+    mount.tell("hang")
+    with pytest.raises(StorageError, match=r"part-000\.tfrecord: timed out"):
+        ids(mount.path, limits=Limits(read_timeout=0.5, retries=1))
+    source = stream(mount.path, ID)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(source), 0.5)
+    await asyncio.wait_for(source.aclose(), 10)
+    mount.tell("release")
+    wait_until(lambda: is_back_to(before))
+
+
+def test_ctrl_c_while_reads_hang(mount):
+    mount.tell("hang")
+    code = f"""
+import asyncio, signal, aiotfrec
+signal.signal(signal.SIGINT, signal.default_int_handler)
+async def main():
+    async with aiotfrec.records({str(mount.path)!r}) as batches:
+        asyncio.get_running_loop().call_later(1, lambda: print(flush=True))
+        await anext(batches)
+asyncio.run(main())
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        try:
+            assert b"KeyboardInterrupt" in process.communicate(timeout=10)[1]
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def s3(need, data, tmp_path_factory):
+    need.loopback(), need(servers.WEED, "SeaweedFS"), need.module("s3fs")
+    with servers.SeaweedFS(tmp_path_factory.mktemp("s3")) as server:
+        for path in data.iterdir():
+            server.fs.put_file(str(path), f"data/set/{path.name}")
+        yield server
+
+
+def test_s3(s3, cache, monkeypatch, capfd):
+    before, options = baseline(), {"storage_options": s3.options}
+    for files in (
+        "s3://data/set",
+        "s3://data/set/",
+        "s3://data/set/part-*",
+        [f"s3://data/set/part-00{n}.tfrecord" for n in range(4)],
+    ):
+        assert ids(files, **options) == ALL
+    flags = [f"--storage-option={name}={value}" for name, value in s3.options.items()]
+    monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(cache / "first"))
+    assert _run(["index", "s3://data/set", *flags]) == _run(["verify", "s3://data/set", *flags]) == 0
+    monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(cache / "unused"))
+    assert (
+        sorted(flat(ids("s3://data/set", shuffle=True, shard=Shard(r, 3), **options) for r in range(3)))
+        == ALL
+    )
+    assert not (cache / "unused").exists()
+    wait_until(lambda: is_back_to(before))
+    assert capfd.readouterr().err == ""
+
+
+def test_s3_refusals(s3):
+    for missing in ("s3://data/nothing", "s3://data/nothing*", "s3://no-bucket/x"):
+        with pytest.raises(FileNotFoundError, match=missing.rstrip("*")):
+            ids(missing, storage_options=s3.options)
+    wrong = s3.options | {"secret": "hunter2"}
+    source = stream("s3://data/set/part-000.tfrecord", ID, storage_options=wrong)
+    with pytest.raises(PermissionError, match="part-000") as caught:
+        list(source)
+    assert source.stats().retries == 0
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_s3_object_that_is_replaced(s3):
+    s3.fs.pipe("data/changing", framed(example(1, 20_000)) * 500)
+    source = stream("s3://data/changing", ID, batch_size=1, storage_options=s3.options, limits=SMALL)
+    next(source)
+    s3.fs.pipe("data/changing", framed(example(2, 20_000)) * 500)
+    with pytest.raises(StorageError, match="changed while"):
+        list(source)
+
+
+def test_killing_the_s3_server_mid_epoch_loses_nothing(s3):
+    source = stream("s3://data/set", ID, storage_options=s3.options, limits=SMALL)
+    head = [next(source) for _ in range(3)]
+    s3.kill()
+    time.sleep(1)
+    s3.start()
+    assert flat(batch["id"].tolist() for batch in [*head, *source]) == ALL
+    assert source.stats().retries
+
+
+@pytest.mark.parametrize("port", [8081, 8082], ids=["ranges", "no ranges"])
+def test_nginx(need, data, tmp_path, port):
+    need.loopback(), need.program("nginx")
+    with servers.nginx(tmp_path, data.parent):
+        url = f"http://127.0.0.1:{port}/{data.name}"
+        for files in (url, f"{url}/", f"{url}/part-*"):
+            assert ids(files, limits=SMALL) == ALL
+        assert sorted(ids(f"{url}/", shuffle=True, indexed=True)) == ALL
+        with aiotfrec.open_indexed(f"{url}/") as records:
+            assert records.take([1199, 3])["id"].tolist() == [1199, 3]
+        with pytest.raises(FileNotFoundError):
+            ids(f"{url}/nothing")
+
+
+def test_20_gb_of_gzip_stream_in_1_gb_of_memory(tmp_path):
+    deflater, block = zlib.compressobj(wbits=31), framed(bytes(1_000_000)) * 20
+    # One member. After a full flush the same compressed stretch can be repeated.
+    first, again = (deflater.compress(block) + deflater.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
+    crc = 0
+    for _ in range(1000):
+        crc = isal_zlib.crc32(block, crc)
+    trailer = crc.to_bytes(4, "little") + (1000 * len(block) % 2**32).to_bytes(4, "little")
+    (tmp_path / "big.gz").write_bytes(first + again * 999 + deflater.flush()[:-8] + trailer)
+    code = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9))
+import aiotfrec
+print(sum(len(record) for batch in aiotfrec.records({str(tmp_path / "big.gz")!r}) for record in batch))
+"""
+    assert python("-c", code).stdout == f"{20 * 10**9}\n"

@@ -1,0 +1,94 @@
+"""Folders that TensorFlow Datasets wrote, against what it reads from them."""
+
+import numpy as np
+
+import aiotfrec.tfds
+from aiotfrec import Ragged
+
+
+def compare(ours, theirs, path=""):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys(), path
+        for name in theirs:
+            compare(ours[name], theirs[name], f"{path}/{name}")
+    elif hasattr(theirs, "to_list"):
+        assert ours.tolist() == theirs.to_list(), path
+    else:
+        theirs = theirs.numpy()
+        if isinstance(ours, Ragged) or (
+            getattr(ours, "dtype", None) == object and np.asarray(theirs).dtype.kind not in "OS"
+        ):
+            ours = np.array([np.asarray(row) for row in ours])
+        assert np.array_equal(ours, theirs), path
+        assert isinstance(ours, bytes) or ours.dtype == theirs.dtype, path
+
+
+def row_of(batch, row):
+    return (
+        {name: row_of(item, row) for name, item in batch.items()} if isinstance(batch, dict) else batch[row]
+    )
+
+
+def test_every_kind_of_feature(need, tf, tmp_path):
+    tfds, rng = need.module("tensorflow_datasets"), np.random.default_rng(0)
+    kinds = tfds.features
+
+    def pixels(*shape, dtype=np.uint8):
+        return rng.integers(250 if dtype == np.uint8 else 60_000, size=shape).astype(dtype)
+
+    cases = {
+        "image": (kinds.Image(shape=(4, 5, 3)), lambda n: pixels(4, 5, 3)),
+        "any/size": (kinds.Image(shape=(None, None, 1)), lambda n: pixels(n, 3, 1)),
+        "deep": (kinds.Image(shape=(2, 2, 1), dtype=np.uint16), lambda n: pixels(2, 2, 1, dtype=np.uint16)),
+        "depth": (
+            kinds.Image(shape=(2, 2, 1), dtype=np.float32),
+            lambda n: pixels(2, 2, 1, dtype=np.float32),
+        ),
+        "frames": (kinds.Sequence(kinds.Image(shape=(2, 2, 3))), lambda n: list(pixels(n, 2, 2, 3))),
+        "video": (kinds.Video(shape=(2, 3, 3, 3)), lambda n: pixels(2, 3, 3, 3)),
+        "text": (kinds.Text(), lambda n: "é" * n),
+        "flag": (np.bool_, lambda n: n > 1),
+        "big": (np.uint64, lambda n: np.uint64(2**64 - n)),
+        "matrix": (kinds.Tensor(shape=(2, 2), dtype=np.float64), lambda n: rng.normal(size=(2, 2))),
+        "rows": (kinds.Tensor(shape=(None, 2), dtype=np.int32), lambda n: pixels(n, 2, dtype=np.int32)),
+        "zlib": (kinds.Tensor(shape=(3,), dtype=np.float64, encoding="zlib"), lambda n: rng.normal(size=3)),
+        "free": (
+            kinds.Tensor(shape=(None, None), dtype=np.uint8, encoding="bytes"),
+            lambda n: pixels(n, n + 1),
+        ),
+        "pair": (kinds.Sequence(np.int64, length=2), lambda n: [n, n]),
+        "nested": (kinds.Sequence(kinds.Sequence(kinds.Sequence(np.int64))), lambda n: [[[1] * n, []]] * n),
+        "sound": (kinds.Audio(), lambda n: np.arange(n)),
+        "words": (kinds.Translation(["de", "en"]), lambda n: {"de": "ja", "en": "yes"}),
+        "objects": (
+            kinds.Sequence({"label": kinds.ClassLabel(names=["cat", "dog"]), "box": kinds.BBoxFeature()}),
+            lambda n: [{"label": "dog", "box": kinds.BBox(0, 0, 0.5, 1)}] * (n - 1),
+        ),
+    }
+    features = kinds.FeaturesDict({name: feature for name, (feature, _) in cases.items()})
+    with tf.io.TFRecordWriter(str(tmp_path / "toy-train.tfrecord-00000-of-00001")) as writer:
+        for n in (1, 2, 3):
+            writer.write(features.serialize_example({name: make(n) for name, (_, make) in cases.items()}))
+    split = tfds.core.SplitInfo(name="train", shard_lengths=[3], num_bytes=0)
+    tfds.folder_dataset.write_metadata(
+        data_dir=tmp_path, features=features, split_infos=[split], version="1.0.0"
+    )
+
+    batches = aiotfrec.tfds.stream(tmp_path)
+    (batch,) = batches
+    assert batches.label_names == {"objects/label": ["cat", "dog"]}
+    for row, theirs in enumerate(tfds.builder_from_directory(tmp_path).as_dataset("train")):
+        compare(row_of(batch, row), theirs)
+    assert row == 2
+
+
+def test_the_real_folders(need, tf, shared):
+    tfds = need.module("tensorflow_datasets")
+    folders = [path.parent for path in (shared / "real").rglob("dataset_info.json")]
+    assert folders
+    for folder in folders:
+        (batch,) = aiotfrec.tfds.stream(folder)
+        (record,) = tf.data.TFRecordDataset(list(map(str, folder.glob("*.tfrecord-*"))))
+        theirs = tfds.features.FeatureConnector.from_config(str(folder)).deserialize_example(record)
+        theirs["steps"] = next(iter(theirs["steps"].batch(1000)))
+        compare(row_of(batch, 0), theirs)

@@ -1,0 +1,55 @@
+/* Holds this processor's checksum and varint code against plain definitions, and prints the name
+ * of the checksum routine. It needs no Python, so it can be cross-compiled and run under qemu. */
+#include <assert.h>
+#include <stdio.h>
+
+#include "crc32c.h"
+#include "varint.h"
+
+static uint64_t next_random(void) {
+    static uint64_t state = 1;
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return state ^ state >> 29;
+}
+
+static uint32_t bit_by_bit(uint32_t crc, const uint8_t *data, size_t size) {
+    crc = ~crc;
+    for (size_t bit = 0; bit < 8 * size; bit++)
+        crc = (crc >> 1) ^ ((crc ^ data[bit / 8] >> bit % 8) & 1 ? 0x82f63b78u : 0);
+    return ~crc;
+}
+
+static void check_checksums(void) {
+    static uint8_t data[40000];
+    for (size_t i = 0; i < sizeof data; i++) data[i] = (uint8_t)next_random();
+    assert(tfr_crc32c(0, (const uint8_t *)"123456789", 9) == 0xe3069283u);
+    for (size_t size = 0; size < sizeof data - 8; size += size < 400 ? 1 : 257) {
+        uint32_t start = (uint32_t)next_random(), expected = bit_by_bit(start, data + size % 8, size);
+        assert(tfr_crc32c(start, data + size % 8, size) == expected);
+        assert(tfr_crc32c_table(start, data + size % 8, size) == expected);
+    }
+}
+
+static void check_varints(int most_bits) {
+    uint8_t data[TFR_BLOCK_BYTES + 20];
+    uint64_t expected[sizeof data], found[TFR_BLOCK_BYTES];
+    size_t size = 0, whole = 0, count = 0;
+    while (size < TFR_BLOCK_BYTES + 8) {
+        uint64_t value = next_random() >> (63 - next_random() % (uint64_t)most_bits);
+        expected[whole] = value;
+        for (; value >= 0x80; value >>= 7) data[size++] = (uint8_t)(value | 0x80);
+        data[size++] = (uint8_t)value;
+        whole += size <= TFR_BLOCK_BYTES;
+    }
+    assert(tfr_varint_block(data, (uint8_t *)found, &count) && count == whole);
+    assert(tfr_count_varints((tfr_span){data, TFR_BLOCK_BYTES}) == whole);
+    assert(memcmp(found, expected, 8 * count) == 0);
+}
+
+int main(void) {
+    tfr_crc32c_init();
+    check_checksums();
+    for (int round = 0; round < 6400; round++) check_varints(1 + round % 64);
+    puts(tfr_crc32c_name);
+    return 0;
+}

@@ -1,0 +1,115 @@
+/* libFuzzer's entry to all kernels. The first byte picks one, the next few its parameters.
+ * Every buffer has its exact size, so the sanitizers see any step outside. */
+#include <assert.h>
+#include <stdlib.h>
+
+#include "crc32c.h"
+#include "example.h"
+#include "framing.h"
+#include "resize.h"
+
+#define SLOTS 3
+#define PARAMETERS (1 + 2 * SLOTS)
+
+static void *exact(size_t size) { return malloc(size ? size : 1); }
+
+static void fuzz_framing(const uint8_t *parameters, tfr_span input) {
+    assert(tfr_crc32c(parameters[1], input.data, input.size) == tfr_crc32c_table(parameters[1], input.data, input.size));
+    uint8_t *data = memcpy(exact(input.size), input.data, input.size);
+    tfr_span buf = {data, input.size};
+    /* A fuzzer never guesses a checksum, so mend those of the first headers. */
+    for (size_t at = 0, left = parameters[2] % 8; left-- && buf.size - at >= TFR_HEADER_BYTES;) {
+        uint32_t crc = tfr_masked_crc(data + at, 8);
+        tfr_span payload;
+        memcpy(data + at + 8, &crc, 4);
+        if (!tfr_payload_at(buf, at, &payload)) break;
+        at += payload.size + TFR_FRAME_BYTES;
+    }
+    int64_t starts[4];
+    for (size_t position = 0; position < buf.size; position = tfr_find_header(buf, position + 1)) {
+        size_t count = 0, first = position;
+        uint64_t limit = parameters[3] & 1 ? UINT64_MAX : parameters[4];
+        tfr_status status = tfr_scan(buf, &position, limit, parameters[3] & 2, starts, 4, &count);
+        assert(first <= position && position <= buf.size && (status == TFR_OK) == (position == buf.size));
+        if (status == TFR_OK) break;
+    }
+    free(data);
+}
+
+static tfr_slot make_slot(const char *key, uint8_t first, uint8_t second) {
+    static const uint8_t fill[8 * sizeof(tfr_span)];
+    tfr_slot slot = {.key = {(const uint8_t *)key, strlen(key)}, .kind = 1 + first % 3, .layout = first / 3 % 5};
+    slot.is_list = slot.layout == TFR_STEPS;
+    slot.count = second % 4;
+    slot.required = second & 4 || slot.layout == TFR_RAW;
+    slot.fill = second & 8 ? fill : NULL;
+    if (slot.layout == TFR_RAW) slot.kind = TFR_BYTES;
+    if (slot.kind == TFR_BYTES) slot.width = slot.layout == TFR_RAW ? 1 : sizeof(tfr_span);
+    else slot.width = slot.kind == TFR_FLOAT ? 4u << (second >> 4 & 1) : 1u << (second >> 4 & 3);
+    slot.min = second & 64 ? INT64_MIN : -100;
+    slot.max = second & 64 ? INT64_MAX : 100;
+    return slot;
+}
+
+static void fuzz_example(const uint8_t *parameters, tfr_span input) {
+    static const char *keys[SLOTS] = {"a", "", "a_longer_name"};
+    enum { N = 6 };
+    tfr_slot slots[SLOTS];
+    uint32_t table[4] = {0};
+    for (int s = 0; s < SLOTS; s++) slots[s] = make_slot(keys[s], parameters[1 + 2 * s], parameters[2 + 2 * s]);
+    tfr_schema schema = {slots, 1 + parameters[0] / 4 % SLOTS, table, 4, parameters[0] & 64, parameters[0] & 128};
+    tfr_schema_index(&schema);
+    tfr_span records[N];
+    for (int row = 0; row < N; row++) records[row] = input;
+    tfr_column columns[SLOTS] = {0};
+    uint8_t flags[N] = {0};
+    for (size_t s = 0; s < schema.slot_count; s++) {
+        if (tfr_is_deferred(&slots[s])) columns[s].cells = exact(N * sizeof(tfr_span));
+        else columns[s].values = exact(N * slots[s].count * slots[s].width);
+    }
+    if (!(tfr_locate(&schema, records, N, columns, flags) & TFR_ODD)) {
+        for (size_t s = 0; s < schema.slot_count; s++) {
+            if (!tfr_is_deferred(&slots[s])) continue;
+            columns[s].values = exact(columns[s].value_count * slots[s].width);
+            columns[s].row_splits = exact((N + 1) * 8);
+            columns[s].step_splits = exact((columns[s].step_count + 1) * 8);
+        }
+        /* Unless a record is odd, the second pass must fill exactly what the first has measured. */
+        bool good = !(tfr_fill(&schema, N, columns, flags) & TFR_ODD);
+        for (size_t s = 0; good && s < schema.slot_count; s++) {
+            const tfr_column *column = &columns[s];
+            if (slots[s].layout == TFR_RAGGED) assert((size_t)column->row_splits[N] == column->value_count);
+            if (slots[s].layout == TFR_STEPS)
+                assert((size_t)column->row_splits[N] == column->step_count &&
+                       (size_t)column->step_splits[column->step_count] == column->value_count);
+        }
+    }
+    for (int row = 1; row < N; row++) assert(flags[row] == flags[0]);
+    for (int s = 0; s < SLOTS; s++)
+        free(columns[s].values), free(columns[s].cells), free(columns[s].row_splits), free(columns[s].step_splits);
+}
+
+static void fuzz_resize(const uint8_t *parameters, tfr_span input) {
+    size_t step = 1 + parameters[1] % 4, channels = 1 + parameters[1] / 4 % step, width = 1 + parameters[2] % 32;
+    size_t height = input.size / (width * step);
+    if (!height) return;
+    tfr_axis x = {width, 1 + parameters[3] % 24, (float)width - parameters[5] / 256.0f};
+    tfr_axis y = {height, 1 + parameters[4] % 24, (float)height - parameters[6] / 256.0f};
+    uint8_t *out = exact(x.to * y.to * channels);
+    bool done = tfr_resize(input.data + input.size % (width * step), out, step, channels, x, y);
+    assert(done);
+    free(out);
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    (void)argc, (void)argv;
+    tfr_crc32c_init();
+    return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size < PARAMETERS) return 0;
+    tfr_span input = {data + PARAMETERS, size - PARAMETERS};
+    (data[0] % 4 == 0 ? fuzz_framing : data[0] % 4 == 1 ? fuzz_resize : fuzz_example)(data, input);
+    return 0;
+}

@@ -1,0 +1,213 @@
+import io
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import aiotfrec
+from aiotfrec import encode_example, encode_sequence_example
+from aiotfrec._cli import _run
+from aiotfrec._pipeline import sampling, verifying
+
+from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, wait_until, write
+
+COMMAND = [sys.executable, "-m", "aiotfrec"]
+NASTY = "\x1b[31m[bold]'\"\n\u202e"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
+        code = _run(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        if "--json" in arguments:
+            return [json.loads(line, parse_constant=pytest.fail) for line in out.splitlines()]
+        return out + err
+
+    return run
+
+
+def png(shade):
+    Image.new("RGB", (5, 4), (shade, 0, 0)).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+@pytest.fixture
+def rich(tmp_path):
+    rows = [
+        {"x": [np.nan, -np.inf, 2.5], "text": "héllo", "image": png(255), "raw": b"\xff\0", "n": 3},
+        {"x": [1.0], "text": "b", "image": png(0), "raw": b"\xfe\0"},
+    ]
+    return write(tmp_path / "data", map(encode_example, rows), "gzip")
+
+
+def test_inspect(cli, rich, tmp_path):
+    (report,) = cli("inspect", rich, "--json", "--images", tmp_path / "sheet.png")
+    features = report["features"]
+    assert (report["payload"], report["sampled"], report["files"][0]["compression"]) == (
+        "Example",
+        False,
+        "gzip",
+    )
+    assert [features["x"][key] for key in ("type", "lengths", "range", "nans")] == [
+        "float32",
+        [1, 3],
+        ["-Infinity", 2.5],
+        1,
+    ]
+    assert [features[name]["content"] for name in ("image", "text", "raw")] == [["PNG"], ["text"], ["binary"]]
+    assert features["n"]["missing"] == 0.5
+    with Image.open(tmp_path / "sheet.png") as sheet:
+        assert sheet.getpixel((20, 20)) == (255, 0, 0)
+    exec(report["snippet"], pasted := {})
+    assert next(pasted["batches"])["image"][0].shape == (4, 5, 3)
+
+
+def test_inspect_says_when_it_sampled(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 2000)
+    make_files(tmp_path, [500, 500])
+    assert "Sampled" in cli("inspect", tmp_path)
+    assert "Read all: 1,000 records" in cli("inspect", tmp_path, "--all")
+
+
+def test_other_payloads(cli, tmp_path):
+    path = write(tmp_path / "data", [b"plain text"])
+    assert "aiotfrec.records(" in cli("inspect", path)
+    assert cli("head", path, "--json") == [{"payload": ["plain text"]}]
+    assert "not an Example" in cli("verify", path, "--parse", status=1)
+
+
+def test_head(cli, rich, tmp_path):
+    (first,) = cli("head", "-n", 1, rich, "--json")
+    assert [first[name] for name in ("x", "text", "raw")] == [
+        ["NaN", "-Infinity", 2.5],
+        ["héllo"],
+        [{"base64": "/wA="}],
+    ]
+    assert "image: [<PNG" in cli("head", rich)
+    path = write(tmp_path / "steps", [encode_sequence_example({"a": 1}, {"b": [[1], [2, 3]]})] * 3)
+    flip(path, -6)
+    assert (
+        cli("head", "-n", 2, path, "--json")
+        == cli("head", path, "--json", status=1)
+        == [{"a": [1], "b": [[1], [2, 3]]}] * 2
+    )
+
+
+@pytest.mark.parametrize("command", ["inspect", "head", "count", "index"])
+def test_names_and_values_stay_text(cli, tmp_path, command):
+    path = write(tmp_path / NASTY, [encode_example({NASTY: NASTY})])
+    printed = cli(command, path)
+    assert "[bold]" in printed
+    assert all(line.isprintable() for line in (printed + cli(command, f"{path}?x", status=2)).split("\n"))
+    if command == "inspect":
+        exec(printed[printed.index("import aiotfrec") :], pasted := {})
+        assert next(pasted["batches"])[NASTY][0] == NASTY.encode()
+
+
+def test_count_and_index(cli, tmp_path, cache, monkeypatch):
+    paths = make_files(tmp_path, [3, 4], compression=["none", "gzip"])
+    files = [{"path": str(path), "records": records} for path, records in zip(paths, (3, 4), strict=True)]
+    assert cli("count", tmp_path, "--json") == [{"records": 7, "files": files}]
+    assert cli("index", tmp_path, "--json")[0]["records"] == 7
+    monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(cache / "unused"))
+    assert aiotfrec.count(tmp_path) == 7
+    assert not (cache / "unused").exists()
+
+
+@pytest.mark.parametrize("damaged", [[], [0], [17], [3, 39]])
+def test_verify_finds_each_damaged_range(cli, tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(verifying, "_SWEEP_BYTES", 1 << 20)
+    (path,) = make_files(tmp_path, [40], padding=100_000)
+    write(tmp_path / "large and nested", [example(0, 3 << 20), framed(*[bytes(1000)] * 3000), b""])
+    for record in damaged:
+        flip(path, offset_of(record, 100_000) + 50)
+    (report,) = cli("verify", tmp_path, "--json", status=int(bool(damaged)))
+    assert [(item["record"], item["offset"]) for item in report["damage"]] == [
+        (n, offset_of(n, 100_000)) for n in damaged
+    ]
+    assert report["records"] == 43 - len(damaged)
+
+
+def test_verify_names_missing_shards_and_foreign_files(cli, tmp_path):
+    paths = aiotfrec.write_shards(tmp_path / "data", map(example, range(9)), 3)
+    os.unlink(paths[1])
+    assert f"{paths[1]}: the shard is missing" in cli("verify", tmp_path, status=1)
+    assert "OK" in cli("verify", paths[0])
+    (tmp_path / "table").write_text("a,b,c\n1,2,3\n4,5,6\n")
+    assert "CSV" in cli("verify", tmp_path / "table", status=1)
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_repair(cli, tmp_path, compression):
+    (path,), new = make_files(tmp_path, [9]), tmp_path / "new.gz"
+    flip(path, offset_of(4))
+    path.write_bytes(before := COMPRESS[compression](path.read_bytes()))
+    (report,) = cli("repair", path, "--output", new, "--json")
+    assert (report["records"], report["lost"][0]["offset"]) == (8, offset_of(4))
+    assert ids(new, compression="gzip") == [0, 1, 2, 3, 5, 6, 7, 8]
+    assert "--force" in cli("repair", path, "-o", new, status=2)
+    assert "Wrote 8 records" in cli("repair", path, "-o", new, "--force")
+    (tmp_path / "link").symlink_to(path)
+    assert "never changed" in cli("repair", path, "-o", tmp_path / "link", "--force", status=2)
+    assert (path.read_bytes(), len(os.listdir(tmp_path))) == (before, 3)
+
+
+def test_bench(cli, rich):
+    (report,) = cli("bench", rich, "--seconds", 0.1, "--json")
+    assert report["records_per_second"] > 0 < report["mb_per_second"]
+    assert report["bottleneck"] in ("storage", "decoding", "consumer")
+    assert "larger shards" in " ".join(report["advice"])
+
+
+@pytest.mark.parametrize(
+    "arguments", [["count"], ["nonsense"], ["head", "-n", "-1", "x"], ["verify", "missing*"]]
+)
+def test_a_wrong_call_is_one_line(cli, arguments):
+    assert cli(*arguments, status=2).count("\n") == 1
+
+
+def test_version_and_a_closed_pipe(tmp_path):
+    assert subprocess.check_output([*COMMAND, "--version"], text=True) == f"aiotfrec {aiotfrec.__version__}\n"
+    (path,) = make_files(tmp_path, [20_000])
+    with subprocess.Popen(
+        [*COMMAND, "head", "-n", "20000", path], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        errors = [line for line in process.stderr if b"portable" not in line]
+    assert (process.returncode, errors) == (0, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_bar_on_a_terminal_and_nothing_left_after_ctrl_c(tmp_path, number):
+    (path,) = make_files(tmp_path, [9])
+    code = """
+import os, signal, time, aiotfrec._cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.preadv = lambda *_: time.sleep(600)
+aiotfrec._cli.main()
+"""
+    ours, theirs = pty.openpty()
+    call = [sys.executable, "-c", code, "repair", path, "-o", tmp_path / "new", "--json"]
+    with subprocess.Popen(
+        call, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"NO_COLOR": "1", "TERM": "xterm"}
+    ) as process:
+        shown = bytearray()
+        try:
+            wait_until(lambda: shown.extend(os.read(ours, 4096)) or b"-:--:--" in shown)
+            assert len(os.listdir(tmp_path)) == 2
+        finally:
+            process.send_signal(number)
+        assert (process.stdout.read(), process.wait()) == (b"", 128 + number)
+    os.close(ours), os.close(theirs)
+    assert b"Repairing" in shown
+    assert b"\x1b[3" not in shown  # no colour
+    assert os.listdir(tmp_path) == [path.name]
