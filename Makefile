@@ -7,8 +7,9 @@ NATIVE := aiotfrec/_native
 KERNELS := $(addprefix $(NATIVE)/,crc32c.c example.c framing.c resize.c)
 STRICT := -std=c11 -Wall -Wextra -Werror
 FUZZ_SECONDS ?= 60
+PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test test-integration lint fuzz bench bench-mount bench-trainers bench-limits clean
+.PHONY: demo test dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -18,7 +19,14 @@ test: $(VENV)/.test
 	AIOTFREC_BACKEND=$(if $(CI),native) $(RUN) -m pytest -q -n auto --maxprocesses 4
 	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4
 
-test-integration: $(VENV)/.test $(VENV)/.peers
+dist: $(VENV)/.peers
+	rm -rf dist
+	AIOTFREC_BACKEND=native $(RUN) -m build --quiet
+
+test-wheel: dist
+	tests/other-pythons $(PYTHONS)
+
+test-integration: $(VENV)/.test dist
 	tests/integration/on-loopback $(RUN) -m pytest -q --durations 10 tests/integration
 
 lint: $(VENV)/.lint

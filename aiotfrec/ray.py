@@ -34,7 +34,7 @@ try:
     import ray.data
     from ray.data.block import BlockMetadata
     from ray.data.datasource import Datasource, ReadTask
-    from ray.data.extensions import ArrowTensorArray
+    from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 except ImportError as error:
     raise missing_extra("aiotfrec.ray", "Ray Data", "ray") from error
 
@@ -208,7 +208,7 @@ class _ArrowDecoder(Decoder):
             if isinstance(column, Ragged):
                 yield field.name, _nested(column)
             elif field.codec and field.codec.shape is None:  # images, each of its own size
-                yield field.name, ArrowTensorArray.from_numpy(list(column))
+                yield field.name, ArrowVariableShapedTensorArray.from_numpy(list(column))
             elif column.ndim > 1 and column.dtype != object:
                 yield field.name, ArrowTensorArray.from_numpy(_native_order(column))
             else:

@@ -44,11 +44,11 @@ class Ours:
 class TfData:
     """Batched before parsing, and prefetched; serial, or interleaving whole batches."""
 
-    def __init__(self, workload, files, widths=(2, 8, 16), buffers=(None, 2 << 20)):
+    def __init__(self, workload, files, widths=(0, 2, 8, 16), buffers=(None, 2 << 20)):
         import tensorflow as tf
 
         self.tf, self.workload, self.files = tf, workload, files
-        self.variants = list(itertools.product((0, *widths), buffers))
+        self.variants = list(itertools.product(widths, buffers))  # Width 0 is serial.
 
     def spec(self, feature):
         tf = self.tf
@@ -198,3 +198,32 @@ class RawReads:
                         )
                     )
                     list(pool.map(os.close, fds))
+
+
+class RangedGets:
+    """64 plain ranged GETs of 1 MiB at a time, through s3fs."""
+
+    variants = ("",)
+
+    def __init__(self, workload, files, storage_options):
+        import s3fs
+
+        self.fs = s3fs.S3FileSystem(config_kwargs={"max_pool_connections": 64}, **storage_options)
+        sizes = self.fs.sizes(files)
+        self.ranges = [
+            (path, at, min(at + (1 << 20), size))
+            for path, size in zip(files, sizes, strict=True)
+            for at in range(0, size, 1 << 20)
+        ]
+
+    def run(self, variant, epochs, consume):
+        todo = iter(self.ranges * epochs)
+
+        async def work():
+            for path, start, end in todo:
+                await self.fs._cat_file(path, start=start, end=end)
+
+        async def main():
+            await asyncio.gather(*(work() for _ in range(64)))
+
+        asyncio.run_coroutine_threadsafe(main(), self.fs.loop).result()

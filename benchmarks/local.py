@@ -51,7 +51,7 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=ALL, metavar="WORKLOAD", help=", ".join(ALL))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="leave out the slow readers")
     parser.add_argument("--chart", metavar="FILE")
     arguments = parser.parse_args()

@@ -14,6 +14,8 @@ import aiotfrec
 
 from workloads import LABEL, WORKLOADS
 
+ONLY_BYTES = ("limit", "raw reads", "ranged GETs")  # These yield no records.
+
 
 @dataclass
 class Run:
@@ -117,7 +119,7 @@ def compare(name, workers, rounds, seconds=1.0):
         for title, worker in workers.items():
             run = worker.run(worker.variant, worker.epochs)
             expected = records * worker.epochs, label_sum * worker.epochs
-            if title not in ("limit", "raw reads") and (run.records, run.label_sum) != expected:
+            if title not in ONLY_BYTES and (run.records, run.label_sum) != expected:
                 raise SystemExit(f"{title} on {name}: read {run.records, run.label_sum}, expected {expected}")
             runs[title].append(run)
 
@@ -136,6 +138,15 @@ def compare(name, workers, rounds, seconds=1.0):
         )
 
     return {title: score(title, worker) for title, worker in workers.items()}
+
+
+def median_seconds(function, rounds=5):
+    def once():
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(rounds))
 
 
 def print_row(*cells):

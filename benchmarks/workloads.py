@@ -13,6 +13,7 @@ import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, ImageFeature, RawFeature, VarLenFeature
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path += [str(ROOT / "examples"), str(ROOT / "tests/integration")]
 DATA = Path(os.environ.get("BENCH_DATA") or ROOT / "build" / "bench")
 FASHION = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 LABEL = {"label": FixedLenFeature([], "int64")}
@@ -39,7 +40,6 @@ class Workload:
 
 
 def mnist(rng):
-    sys.path.insert(0, str(ROOT / "examples"))
     import digits
 
     for image, label in zip(*digits.load(FASHION)["train"], strict=True):
@@ -68,8 +68,8 @@ def embeddings(rng):
         yield {"vector": rng.normal(size=1024), "label": row % 100}
 
 
-def blobs(rng, count=2048):
-    for row in range(count):
+def blobs(rng):
+    for row in range(2048):
         yield {"blob": rng.bytes(rng.integers(40_000, 180_001)), "label": row % 1000}
 
 
@@ -121,7 +121,6 @@ WORKLOADS = {
         Workload("mnist-shuffled", mnist, 256, MNIST, shuffled=True, data="mnist"),
         Workload("sequences", sequences, 32, LABEL, FRAMES),
         Workload("jpeg", photographs, 32, {"image": ImageFeature((224, 224))} | LABEL),
-        Workload("big-blobs", lambda rng: blobs(rng, 8192), 64, BLOBS),
         Workload("small-files", small_files, 64, BLOBS, shards=2000),
     ]
 }

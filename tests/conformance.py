@@ -88,9 +88,10 @@ def check_framing(folder, case, **options):
     for compression in [case["compression"]] + ["auto"] * (case["name"] not in WRONG_ON_PURPOSE):
         source = aiotfrec.records(folder / case["file"], batch_size=1, compression=compression, **options)
         if case["damage"] is None or case["name"] in NO_DAMAGE_TO_US:
-            got = digests(source)
-            assert got[: len(case["intact"])] == case["intact"]
-            assert len(got) == (9 if case["name"] == "zlib_two_streams" else len(case["intact"]))
+            whole = case
+            if case["name"] == "zlib_two_streams":  # It lists only its first stream's records.
+                (whole,) = (other for other in load(folder, "framing") if other["name"] == "zlib")
+            assert digests(source) == whole["intact"]
             continue
         got, error = until_error(source, DataLossError)
         assert (error.record, error.offset) == (case["damage"]["record"], case["damage"]["offset"])

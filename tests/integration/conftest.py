@@ -1,4 +1,4 @@
-"""These tests need TensorFlow, frameworks, servers or the shared folder. In CI a missing piece is a failure."""
+"""These tests need frameworks, servers or the shared folder. In CI a missing piece is a failure."""
 
 import importlib
 import os

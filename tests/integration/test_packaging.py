@@ -39,9 +39,9 @@ def test_each_checksum_routine(need, tmp_path, compiler, runner, routine):
 
 @pytest.fixture(scope="module")
 def dist(need):
-    """What .ci/run has built: an sdist, and from it a wheel. The tests themselves have no network."""
+    """An sdist, and the wheel that was built from it. The tests themselves have no network."""
     folder = ROOT / "dist"
-    need(list(folder.glob("*abi3*.whl")), "the output of `python -m build`")
+    need(list(folder.glob("*abi3*.whl")), "the output of `make dist`")
     return folder
 
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 import aiotfrec
 
+import pages
 import servers
 from support import ID, ROOT, flip, make_files, offset_of, python, write
 
@@ -88,6 +89,15 @@ def test_kinds_of_column(ray, tmp_path):
     assert row.pop("image").shape == (2, 1, 3)
     assert row.pop("matrix").tolist() == [[1, 1], [1, 1]]
     assert row == {"ragged": [0.5], "names": [b"a\0", b"b"], "steps": [[1, 1]], "n": 1}
+
+
+def test_the_trainers_page_and_the_adapters_signatures(ray, need, tmp_path, monkeypatch):
+    need.module("torch"), need.module("jax")
+    monkeypatch.chdir(tmp_path)
+    pages.run(pages.NEEDS_FRAMEWORKS, tmp_path)
+    assert pages.listed_api("aiotfrec.torch", "aiotfrec.ray") == pages.actual_api(
+        "aiotfrec.torch", "aiotfrec.ray"
+    )
 
 
 def test_a_tasks_error_has_file_and_record(ray, tmp_path):

@@ -138,7 +138,9 @@ def test_their_feature_objects(tf):
     assert FixedLenFeature([], tf.uint8) == FixedLenFeature([], "uint8")
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
+)
 def test_serialized_tensors(tf, dtype):
     array = (np.arange(6).reshape(2, 3) * (7 + 1j if dtype[0] == "c" else 7)).astype(dtype)
     for value in (array, array[1, 1]):

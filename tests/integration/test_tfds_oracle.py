@@ -16,7 +16,9 @@ def compare(ours, theirs, path=""):
     else:
         theirs = theirs.numpy()
         if isinstance(ours, Ragged) or (
-            getattr(ours, "dtype", None) == object and np.asarray(theirs).dtype.kind not in "OS"
+            isinstance(ours, np.ndarray)
+            and ours.dtype.hasobject
+            and np.asarray(theirs).dtype.kind not in "OS"
         ):
             ours = np.array([np.asarray(row) for row in ours])
         assert np.array_equal(ours, theirs), path
@@ -62,7 +64,7 @@ def test_every_kind_of_feature(need, tf, tmp_path):
         "words": (kinds.Translation(["de", "en"]), lambda n: {"de": "ja", "en": "yes"}),
         "objects": (
             kinds.Sequence({"label": kinds.ClassLabel(names=["cat", "dog"]), "box": kinds.BBoxFeature()}),
-            lambda n: [{"label": "dog", "box": kinds.BBox(0, 0, 0.5, 1)}] * (n - 1),
+            lambda n: [{"label": "dog", "box": kinds.BBox(0.0, 0.0, 0.5, 1.0)}] * (n - 1),
         ),
     }
     features = kinds.FeaturesDict({name: feature for name, (feature, _) in cases.items()})

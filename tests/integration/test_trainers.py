@@ -39,7 +39,6 @@ def service(files, checkpoint):
 
 def test_the_service_serves_saves_and_resumes(fashion, tmp_path):
     from service import FEATURES
-
     from softmax import Softmax
 
     files, checkpoint = fashion / "train-*", tmp_path / "checkpoint.npz"

@@ -1,0 +1,119 @@
+"""Slow storage: a mount with 20 ms of latency and 100 MB/s for each request, and an S3 server."""
+
+import argparse
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiotfrec
+
+from contenders import Ours, RangedGets, RawReads, TfData
+from measure import Worker, compare, print_header, print_row
+from workloads import DATA, WORKLOADS
+
+SLOW = "--latency-ms", "20", "--mbps-per-request", "100"
+WIDTHS = {"blobs": (8, 16), "small-files": (128, 32)}
+
+
+def report(name, workers, rounds):
+    files = WORKLOADS[name].files()
+    record_bytes = sum(map(os.path.getsize, files)) / aiotfrec.count(files)
+    scores = compare(name, workers, rounds, seconds=1.5)
+    for title, score in scores.items():
+        ratio = scores["aiotfrec"].per_second / score.per_second
+        print_row(name, title, score.variant, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")
+
+
+def on_mount(mount, rounds):
+    print_header("Mount", "Reader", "Best variant", "MB/s", "Ours, as a multiple")
+    for name, widths in WIDTHS.items():
+        files = [str(mount.path / Path(path).relative_to(DATA)) for path in WORKLOADS[name].files()]
+        workers = {
+            "aiotfrec": Worker(Ours, name, files),
+            "tf.data": Worker(TfData, name, files, widths=widths),
+            "raw reads": Worker(RawReads, name, files),
+        }
+        report(name, workers, rounds)
+
+
+def on_s3(server, rounds):
+    print_header("S3", "Reader", "", "MB/s", "Ours, as a multiple")
+    for name in WIDTHS:
+        urls = [f"s3://data/{name}/{Path(path).name}" for path in WORKLOADS[name].files()]
+        server.fs.put(WORKLOADS[name].files(), urls, batch_size=8)
+        kinds = {"aiotfrec": Ours, "ranged GETs": RangedGets}
+        report(
+            name,
+            {
+                title: Worker(kind, name, urls, storage_options=server.options)
+                for title, kind in kinds.items()
+            },
+            rounds,
+        )
+
+
+def first_batches(mount):
+    print_header("Seconds to the first shuffled batch of rank 0 of 8", "Cold index", "Warm index")
+    for name in ("mnist", "blobs", "small-files"):
+        for where, folder in (("disk", DATA), ("mount", mount.path)):
+            with tempfile.TemporaryDirectory() as os.environ["AIOTFREC_CACHE_DIR"]:
+                cells = []
+                for _ in range(2):
+                    start = time.perf_counter()
+                    with aiotfrec.records(folder / name, shuffle=True, shard=aiotfrec.Shard(0, 8)) as batches:
+                        next(batches)
+                        cells.append(f"{time.perf_counter() - start:.2f}")
+            print_row(f"{name}, {where}", *cells)
+    del os.environ["AIOTFREC_CACHE_DIR"]
+
+
+async def while_reads_hang(mount):
+    print_header("While reads hang", "Seconds")
+    mount.tell("hang")
+    async with aiotfrec.records(mount.path / "blobs"):
+        await asyncio.sleep(1)
+        start = time.perf_counter()
+    print_row("aclose()", f"{time.perf_counter() - start:.2f}")
+    code = "import signal, sys, aiotfrec; signal.signal(2, signal.default_int_handler)"
+    code += "; list(aiotfrec.records(sys.argv[1]))"
+    with subprocess.Popen(
+        [sys.executable, "-c", code, mount.path / "blobs"], stderr=subprocess.DEVNULL
+    ) as process:
+        await asyncio.sleep(2)
+        start = time.perf_counter()
+        process.send_signal(signal.SIGINT)
+    print_row("Ctrl-C to exit", f"{time.perf_counter() - start:.2f}")
+    mount.tell("release")
+
+
+def main():
+    import servers
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["speed", "start", "hang", "s3"], help="speed, start, hang, s3"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    for name in ("mnist", *WIDTHS):
+        WORKLOADS[name].files()
+    with tempfile.TemporaryDirectory() as work:
+        with servers.slow_mount(DATA, f"{work}/mount", *SLOW) as mount:
+            if "speed" in arguments.parts:
+                on_mount(mount, arguments.rounds)
+            if "start" in arguments.parts:
+                first_batches(mount)
+            if "hang" in arguments.parts:
+                asyncio.run(while_reads_hang(mount))
+        if "s3" in arguments.parts:
+            with servers.SeaweedFS(work) as server:
+                on_s3(server, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The manual must run, and the public names and signatures must be the ones that it lists."""
+
+import re
+
+import pytest
+
+import pages
+from support import python
+
+RUNNABLE = [page for page in pages.PAGES if pages.blocks(page) and page != pages.NEEDS_FRAMEWORKS]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pages.run(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        assert not anchor or anchor in [
+            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
+        ]
+
+
+def test_the_public_names_and_signatures():
+    """Released programs rely on these. Add to docs/api.md; never take from it."""
+    assert pages.listed_api("aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds") == pages.actual_api(
+        "aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds"
+    )
+
+
+def test_importing_brings_no_framework():
+    code = "import sys, aiotfrec; print(*sys.modules)"
+    loaded = {name.partition(".")[0] for name in python("-c", code).stdout.split()}
+    assert not loaded & {"tensorflow", "torch", "ray", "jax", "PIL", "fsspec", "aiohttp", "click", "rich"}
