@@ -48,7 +48,7 @@ class Limits:
     retries: further attempts at a request that failed with an error that can pass.
     """
 
-    readers: int = 128
+    readers: int = 256
     decoders: int = min(CORES, 8)
     prefetch: int = min(CORES, 8) + 2
     buffer_bytes: int = 128 * MIB

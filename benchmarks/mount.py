@@ -17,7 +17,11 @@ from measure import Worker, compare, print_header, print_row
 from workloads import DATA, WORKLOADS
 
 SLOW = "--latency-ms", "20", "--mbps-per-request", "100"
-WIDTHS = {"blobs": (8, 16), "small-files": (128, 32)}
+# For each workload: tf.data interleaving up to 16 files; and with a larger buffer or many more files.
+TF_DATA = {
+    "blobs": ({"widths": (8, 16), "buffers": (None,)}, {"widths": (8, 16), "buffers": (2 << 20,)}),
+    "small-files": ({"widths": (16,), "buffers": (None,)}, {"widths": (128,), "buffers": (None,)}),
+}
 
 
 def report(name, workers, rounds):
@@ -31,11 +35,12 @@ def report(name, workers, rounds):
 
 def on_mount(mount, rounds):
     print_header("Mount", "Reader", "Best variant", "MB/s", "Ours, as a multiple")
-    for name, widths in WIDTHS.items():
+    for name, (usual, tuned) in TF_DATA.items():
         files = [str(mount.path / Path(path).relative_to(DATA)) for path in WORKLOADS[name].files()]
         workers = {
             "aiotfrec": Worker(Ours, name, files),
-            "tf.data": Worker(TfData, name, files, widths=widths),
+            "tf.data": Worker(TfData, name, files, **usual),
+            "tf.data, tuned further": Worker(TfData, name, files, **tuned),
             "raw reads": Worker(RawReads, name, files),
         }
         report(name, workers, rounds)
@@ -43,7 +48,7 @@ def on_mount(mount, rounds):
 
 def on_s3(server, rounds):
     print_header("S3", "Reader", "", "MB/s", "Ours, as a multiple")
-    for name in WIDTHS:
+    for name in TF_DATA:
         urls = [f"s3://data/{name}/{Path(path).name}" for path in WORKLOADS[name].files()]
         server.fs.put(WORKLOADS[name].files(), urls, batch_size=8)
         kinds = {"aiotfrec": Ours, "ranged GETs": RangedGets}
@@ -79,6 +84,9 @@ async def while_reads_hang(mount):
         await asyncio.sleep(1)
         start = time.perf_counter()
     print_row("aclose()", f"{time.perf_counter() - start:.2f}")
+    mount.tell("release")  # Or the next open would wait in the kernel, for pages that those reads hold.
+    await asyncio.sleep(1)
+    mount.tell("hang")
     code = "import signal, sys, aiotfrec; signal.signal(2, signal.default_int_handler)"
     code += "; list(aiotfrec.records(sys.argv[1]))"
     with subprocess.Popen(
@@ -100,7 +108,7 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for name in ("mnist", *WIDTHS):
+    for name in ("mnist", *TF_DATA):
         WORKLOADS[name].files()
     with tempfile.TemporaryDirectory() as work:
         with servers.slow_mount(DATA, f"{work}/mount", *SLOW) as mount:

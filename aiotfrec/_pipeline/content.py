@@ -75,6 +75,7 @@ class Content:
         if self._task is None:
             await self._detect()
         if self.compression != "none":
+            session.readahead.inflating = True
             self._release(0)  # Its inflater no longer has to wait for the budget.
             for content in (self, *islice(session.unopened, session.limits.decoders)):
                 content._inflate_ahead()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -87,6 +89,9 @@ class _Indexer:
         self.cache = IndexCache()
         self.found: dict[File, FileIndex] = {}
         self._keys: dict[File, bytes] = {}  # what a cache entry must match
+        self._files_in = Counter(os.path.dirname(file.address) for file in files if "::" not in file.address)
+        self._names: dict[str, set[str] | None] = {}
+        self._listing = asyncio.Lock()
         self._left_bytes = self._total_bytes = 0
         self._logged = time.monotonic()
 
@@ -99,7 +104,7 @@ class _Indexer:
         missing = [file for file in self._files if file not in self.found]
         self._left_bytes = self._total_bytes = sum(file.size for file in missing)
         first = int(len(missing) * head_start)
-        workers = min(2 * session.limits.decoders if session.storage.fast else 32, session.limits.readers)
+        workers = session.files_at_once(missing)
         session.readahead.width = max(min(workers, len(missing)), 1)
         await map_parallel(self._build_unless_claimed, missing[first:] + missing[:first], workers)
         await map_parallel(self._wait_or_build, [file for file in missing if file not in self.found], workers)
@@ -131,13 +136,29 @@ class _Indexer:
     async def _sidecar(self, file: File) -> bytes:
         if split_query(file.address)[1]:
             return b""  # The signature is for the data alone.
-        storage = self._session.storage
+        storage, path = self._session.storage, file.address + SIDECAR_SUFFIX
         try:
-            sidecar = (await storage.stat([file.address + SIDECAR_SUFFIX]))[0]
+            if (names := await self._names_beside(path)) is not None and os.path.basename(path) not in names:
+                return b""
+            sidecar = (await storage.stat([path]))[0]
             usable = sidecar and 0 < sidecar.size <= max(file.size // 16, 4096) and not sidecar.is_folder
             return bytes((await storage.read(sidecar, 0, sidecar.size)).data) if sidecar and usable else b""
         except OSError:
             return b""
+
+    async def _names_beside(self, path: str) -> set[str] | None:
+        """List a folder of many files once. A mount answers questions for missing names one at a time."""
+        folder = os.path.dirname(path)
+        if self._files_in[folder] < 4 or folder.startswith("http"):  # A web server's listing proves nothing.
+            return None
+        async with self._listing:
+            if folder not in self._names:
+                self._names[folder] = None
+                with contextlib.suppress(OSError):
+                    self._names[folder] = set(
+                        map(os.path.basename, await self._session.storage.children(folder))
+                    )
+        return self._names[folder]
 
     async def _build_unless_claimed(self, file: File) -> bool:
         if not await self._cached(True, self.cache.claim, file):

@@ -57,10 +57,15 @@ class ReadAhead:
         )  # Both are ordered sets of spans with bytes left to ask for.
         self._current: dict[Span, None] = {}
         self._charged = 0  # for reads that were made but not taken
-        self._budget = limits.buffer_bytes // 2
+        self.inflating = False  # whether any file has turned out to be compressed
         self._in_flight = 0
         self._fill_is_due = False
         meter.fills["read"] = lambda: self._charged / max(self._budget, 1)
+
+    @property
+    def _budget(self) -> int:
+        """Half of the buffer, and the quarter that inflating or interleaving would need, if they don't."""
+        return self._limits.buffer_bytes * (2 if self.inflating or self.width > 1 else 3) // 4
 
     @property
     def read_bytes(self) -> int:

@@ -3,10 +3,11 @@
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from .._buffers import BufferPool
+from .._options import MIB
 from .._storage.files import File
 from .._storage.listing import find_files
 from .._storage.storage import Storage
@@ -46,6 +47,13 @@ class Session:
         for file in files:
             file.compression = None if self.source.compression == "auto" else self.source.compression
         return files
+
+    def files_at_once(self, files: Sequence[File]) -> int:
+        """Say how many of these files to walk side by side."""
+        if self.storage.fast:
+            return 2 * self.limits.decoders
+        read_bytes = min(max((file.size for file in files), default=0), MIB)
+        return min(max(self.limits.buffer_bytes // 4 // max(read_bytes, 1), 1), self.limits.readers)
 
     async def aclose(self) -> None:
         pools = [self.decoders, self.inflaters, self.transformers]

@@ -29,7 +29,7 @@ class Verdict:
 
 async def verify_files(session: Session, files: Sequence[File], parse: bool) -> list[Verdict]:
     """With `parse`, a payload that is no Example or SequenceExample is damage too."""
-    workers = min(2 * session.limits.decoders if session.storage.fast else 16, len(files))
+    workers = min(session.files_at_once(files), len(files))
     session.readahead.width = max(workers, 1)
     sweeping = asyncio.Semaphore(session.limits.decoders)
     return await map_parallel(partial(_verify, session, parse, sweeping), files, workers)

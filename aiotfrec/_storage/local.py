@@ -4,7 +4,9 @@ import errno
 import fnmatch
 import glob
 import os
+import resource
 import stat
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -78,7 +80,7 @@ class LocalBackend:
         self._descriptors: dict[File, _Descriptor] = {}
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
-        return await on_thread(self._threads, _timed, self._stat, [(path,) for path in paths])
+        return await on_thread(self._threads, _timed, self._stat, [(path,) for path in paths], 0.01)
 
     async def children(self, folder: str) -> list[str]:
         # Names only: asking each entry what it is would be one slow request after another.
@@ -89,7 +91,7 @@ class LocalBackend:
 
     async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
         calls = [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
-        return await on_thread(self._threads, _timed, self._read, calls)
+        return await on_thread(self._threads, _timed, self._read, calls, 0.1)
 
     async def write(self, path: str, data: bytes) -> None:
         await on_thread(self._threads, write_whole, path, data)
@@ -149,15 +151,28 @@ class LocalBackend:
         )
 
 
-def _timed(function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> tuple[list[T], float]:
-    """Make the calls in turn, but leave the rest if they turn out to be slow."""
-    results, start, seconds = [], time.perf_counter(), 0.0
+def _timed(
+    function: Callable[..., T], calls: Sequence[tuple[Any, ...]], patience_seconds: float
+) -> tuple[list[T], float]:
+    """Make the calls in turn, but leave the rest once they have been slow for long.
+
+    The time returned is by the median call, since a few may have waited for the GIL.
+    """
+    results, times, slow_seconds = [], [], 0.0
+    first = time.perf_counter()
     for arguments in calls:
+        start = time.perf_counter()
         results.append(function(*arguments))
-        seconds = time.perf_counter() - start
-        if seconds > min(0.01 + 0.0003 * len(results), 1.0):
+        times.append(time.perf_counter() - start)
+        slow_seconds = slow_seconds + times[-1] if times[-1] > 0.001 else 0.0
+        if slow_seconds > patience_seconds or start - first > 0.5:
             break
-    return results, seconds
+    return results, sorted(times)[len(times) // 2] * len(times)
+
+
+def max_open_files() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def check_unchanged(file: File, status: os.stat_result) -> None:

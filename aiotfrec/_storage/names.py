@@ -12,9 +12,9 @@ UNFINISHED_SUFFIX = ".unfinished"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>(\D.*)?)", re.DOTALL)
 _DATA_SUFFIX = re.compile(r"(\.tfrecords?|\.tfrec|\.tfr)?(\.gz|\.gzip|\.zz|\.zlib)?$", re.I)
 _METADATA = re.compile(
-    r"^(licen[cs]e|notice|readme|copying|authors|manifest|checksums|(md5|sha\d+)sums)$|~$"
-    r"|\.(json|pbtxt|textproto|proto|spec|txt|md|rst|ya?ml|toml|xml|html?|[ct]sv|log|lock|py|sh|ipynb|pdf"
-    r"|png|jpe?g|idx|index|tfindex|crc|md5|sha\d+|dvc|tmp|tempstate\d*)$",
+    r"licen[cs]e|notice|readme|copying|authors|manifest|checksums|(md5|sha\d+)sums|.*~"
+    r"|.*\.(json|pbtxt|textproto|proto|spec|txt|md|rst|ya?ml|toml|xml|html?|[ct]sv|log|lock|py|sh|ipynb|pdf"
+    r"|png|jpe?g|idx|index|tfindex|crc|md5|sha\d+|dvc|tmp|tempstate\d*)",
     re.I,
 )
 _NAMED_SHARDS = 20
@@ -27,7 +27,7 @@ def is_ours(path: str) -> bool:
 def is_data(path: str) -> bool:
     """Say whether a folder's entry counts as one of its data files."""
     name = os.path.basename(path)
-    if name.startswith((".", "_")) or is_ours(name) or _METADATA.search(name):
+    if name.startswith((".", "_")) or is_ours(name) or _METADATA.fullmatch(name):
         return False
     return not name.endswith(".pb") or bool(_SHARD.fullmatch(name))
 

@@ -20,7 +20,7 @@ from .._tasks.threads import DaemonPool
 from . import failures
 from .files import Backend, File, Request, is_url, public
 from .http import UNKNOWN_SIZE, HTTPBackend, NoRangesError
-from .local import LocalBackend, on_thread
+from .local import LocalBackend, max_open_files, on_thread
 from .remote import RemoteBackend, S3Backend, filesystem_class
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Storage:
         self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
         self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
         self._backends: dict[str, Backend] = {"": self._local}
-        self._slots = asyncio.Semaphore(limits.readers)
+        self._slots = asyncio.Semaphore(min(limits.readers, max_open_files() // 2))
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
         self._jitter = random.Random()
