@@ -1,7 +1,7 @@
 """An asyncio streaming reader for TFRecord files, with no TensorFlow."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from ._errors import (
     DataLossError,
@@ -20,30 +20,32 @@ from ._features import (
     TensorFeature,
     VarLenFeature,
 )
-from ._format.encode import encode_example, encode_sequence_example
-from ._format.protos import (
-    BytesList,
-    Example,
-    Feature,
-    FeatureList,
-    FeatureLists,
-    Features,
-    FloatList,
-    Int64List,
-    SequenceExample,
-)
 from ._native import backend
 from ._options import Limits, Shard, Shuffle
-from ._parse import decode_raw, parse_example, parse_sequence_example, parse_single_example
-from ._pipeline.stats import StageStats, Stats
 from ._ragged import Ragged
-from ._random_access import IndexedRecords, open_indexed
-from ._stream import Stream, records, stream
-from ._survey import acount, ainfer_features, count, infer_features
-from ._tasks.coordinator import Coordinator
-from ._tasks.queues import FIFOQueue, RandomShuffleQueue
-from ._tasks.runner import QueueRunner
-from ._writer import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, write_shards
+
+if TYPE_CHECKING:
+    from ._format.encode import encode_example, encode_sequence_example
+    from ._format.protos import (
+        BytesList,
+        Example,
+        Feature,
+        FeatureList,
+        FeatureLists,
+        Features,
+        FloatList,
+        Int64List,
+        SequenceExample,
+    )
+    from ._parse import decode_raw, parse_example, parse_sequence_example, parse_single_example
+    from ._pipeline.stats import StageStats, Stats
+    from ._random_access import IndexedRecords, open_indexed
+    from ._stream import Stream, records, stream
+    from ._survey import acount, ainfer_features, count, infer_features
+    from ._tasks.coordinator import Coordinator
+    from ._tasks.queues import FIFOQueue, RandomShuffleQueue
+    from ._tasks.runner import QueueRunner
+    from ._writer import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, write_shards
 
 __version__ = "0.1.0"
 
@@ -102,9 +104,37 @@ __all__ = [
     "write_shards",
 ]
 
+# asyncio, protobuf and crc32c together take longer to import than numpy, so their users load on first use.
+_LAZY = {
+    "_format.encode": "encode_example encode_sequence_example",
+    "_format.protos": "BytesList Example Feature FeatureList FeatureLists Features FloatList "
+    "Int64List SequenceExample",
+    "_parse": "decode_raw parse_example parse_sequence_example parse_single_example",
+    "_pipeline.stats": "StageStats Stats",
+    "_random_access": "IndexedRecords open_indexed",
+    "_stream": "Stream records stream",
+    "_survey": "acount ainfer_features count infer_features",
+    "_tasks.coordinator": "Coordinator",
+    "_tasks.queues": "FIFOQueue RandomShuffleQueue",
+    "_tasks.runner": "QueueRunner",
+    "_writer": "AsyncTFRecordWriter TFRecordWriter awrite_shards write_shards",
+}
+_ADAPTERS = ("inputs", "ray", "tfds", "torch")
 
-def __getattr__(name: str) -> ModuleType:
-    """Import `aiotfrec.inputs` and the adapters when they are first used."""
-    if name in ("inputs", "tfds", "torch", "ray"):
+
+def _load(name: str) -> Any:
+    if name in _ADAPTERS:
         return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _LAZY.items():
+        if name in names.split():
+            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # A type checker should still report a name that does not exist.
+    __getattr__ = _load

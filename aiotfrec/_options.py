@@ -105,7 +105,7 @@ class Shard:
         """Read torchrun's variables or else SLURM's. With neither, this is the only rank."""
         for rank, world_size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
             found = {name: os.environ.get(name) or None for name in (rank, world_size)}
-            # A batch script has SLURM_NTASKS or SLURM_PROCID alone without being one of the tasks.
+            # A shell inside an allocation has only one of SLURM's two, and is none of the tasks.
             if not any(found.values()) or (rank == "SLURM_PROCID" and not all(found.values())):
                 continue
             try:

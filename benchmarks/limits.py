@@ -1,6 +1,7 @@
 """The edges: unusual shapes of data, memory, planning at scale, and the time to start."""
 
 import argparse
+import compileall
 import multiprocessing
 import os
 import subprocess
@@ -149,15 +150,16 @@ def start_up():
         )
 
     def import_seconds(name):
-        code = f"import time; start = time.perf_counter(); import {name}; print(time.perf_counter() - start)"
+        code = f"import time; start = time.perf_counter(); {name}; print(time.perf_counter() - start)"
         return float(subprocess.check_output([sys.executable, "-c", code]))
 
+    compileall.compile_dir(os.path.dirname(aiotfrec.__file__), quiet=1)  # as an install does
     print_header("Start", "Seconds")
-    names = ("numpy", "aiotfrec")
+    names = ("import numpy", "import aiotfrec", "from aiotfrec import stream")
     for name, median in zip(
         names, np.median([list(map(import_seconds, names)) for _ in range(11)], axis=0), strict=True
     ):
-        print_row(f"import {name}", f"{median:.3f}")
+        print_row(name, f"{median:.3f}")
     print_row("aiotfrec --help", f"{seconds('-m', 'aiotfrec', '--help'):.2f}")
     print_row("aiotfrec head", f"{seconds('-m', 'aiotfrec', 'head', *MNIST.files()):.2f}")
 

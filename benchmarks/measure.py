@@ -91,10 +91,9 @@ class Worker:
     def calibrate(self, seconds):
         """Pick the fastest variant, and enough epochs to fill the time."""
         variant, epochs = self.variants[0], 1
-        while (took := self.run(variant, epochs).seconds) < seconds / 2 or (
-            epochs == 1 and self.run(variant, 1).seconds < seconds / 2
-        ):
-            epochs = max(2 * epochs, int(epochs * 0.6 * seconds / took))
+        if (took := self.run(variant, epochs).seconds) < 2 * seconds:  # That one was mostly warming up.
+            while (took := self.run(variant, epochs).seconds) < seconds / 2:
+                epochs = max(2 * epochs, int(epochs * 0.6 * seconds / took))
         if len(self.variants) > 1:
             times = {variant: self.run(variant, epochs).seconds for variant in self.variants}
             finalists = sorted(times, key=times.get)[:3]

@@ -33,6 +33,6 @@ def test_the_public_names_and_signatures():
 
 
 def test_importing_brings_no_framework():
-    code = "import sys, aiotfrec; print(*sys.modules)"
+    code = "import sys; from aiotfrec import *; print(*sys.modules)"
     loaded = {name.partition(".")[0] for name in python("-c", code).stdout.split()}
     assert not loaded & {"tensorflow", "torch", "ray", "jax", "PIL", "fsspec", "aiohttp", "click", "rich"}

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from .._options import Limits, Shard, Shuffle, compression_name, whole_number
 from .._order.schedule import Schedule
 from .._order.state import Position, State, check_order, load_state
@@ -135,6 +137,7 @@ def make_settings(
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
 ) -> Settings:
+    shuffle = bool(shuffle) if isinstance(shuffle, np.bool_) else shuffle
     if not isinstance(shuffle, bool | Shuffle | None):
         raise ValueError(
             f"shuffle must be True, False or a Shuffle, such as Shuffle(seed=7), not {shuffle!r}"
