@@ -63,7 +63,9 @@ class Storage:
         files: list[File | None] = []
         if len(paths) > 1 and not any(map(is_url, paths)):
             with contextlib.suppress(OSError):  # Which of them failed shows when they are taken singly.
-                files, seconds = await asyncio.wait_for(self._local.stat(paths), self._limits.read_timeout)
+                # Not asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
+                async with asyncio.timeout(self._limits.read_timeout):
+                    files, seconds = await self._local.stat(paths)
                 self._note_latency(seconds / len(files))
         return files + await map_parallel(self._stat, paths[len(files) :], self._limits.readers)
 

@@ -1,13 +1,16 @@
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from aiotfrec import DataLossError, Limits, stream
+from aiotfrec._storage.storage import Storage
 
 from support import ID, baseline, flip, is_back_to, make_files, python, settle, wait_until
 
@@ -59,6 +62,32 @@ async def test_aclose_waits_for_everything(files, options):
         await anext(source)
     assert is_back_to(before)
     assert asyncio.all_tasks() == tasks
+
+
+def test_closing_at_any_moment_of_the_start_frees_the_index(files, cache):
+    before = baseline()
+    for number in range(400):
+        with stream(files, ID, indexed=True) as source:
+            time.sleep(number % 40 * 5e-5)
+        wait_until(lambda: is_back_to(before), 5)
+        assert source.step is None
+        assert not list(cache.glob("*.lock"))
+        for entry in cache.iterdir():
+            entry.unlink()
+
+
+def test_a_swallowed_cancellation_still_stops_the_stream(files, monkeypatch):
+    before, listing, real = baseline(), threading.Event(), Storage.stat
+
+    async def stat(self, paths):
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(0 if listing.is_set() else listing.set() or 3600)
+        return await real(self, paths)
+
+    monkeypatch.setattr(Storage, "stat", stat)
+    with stream(files, ID, indexed=True):
+        listing.wait()
+    wait_until(lambda: is_back_to(before), 5)
 
 
 async def test_a_timed_out_anext_loses_no_batch(files):
