@@ -83,8 +83,6 @@ class ReadAhead:
 
     async def next(self, span: Span) -> Bytes | None:
         """Return the span's next bytes, or None at its end."""
-        if self._tasks.should_stop():  # A library has swallowed the cancellation, and no read will come.
-            raise asyncio.CancelledError
         if not span.reads:
             if span.position >= span.stop:
                 return None

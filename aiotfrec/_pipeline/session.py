@@ -21,6 +21,7 @@ from .stats import Meter
 
 T = TypeVar("T")
 
+_INSIST_SECONDS = 0.2
 _STUCK_SECONDS = 0.3  # A thread that has not ended by then is left behind.
 
 
@@ -79,7 +80,10 @@ async def open_session(
     """Use it on a loop thread only: leaving it waits, and blocks, for the threads."""
     session = Session(source, meter or Meter(), turnover_bytes)
     async with contextlib.aclosing(session), session.tasks:
-        yield session
+        try:
+            yield session
+        finally:  # A storage library may swallow a cancellation.
+            session.tasks._keep_cancelling(_INSIST_SECONDS)
 
 
 def start_job(

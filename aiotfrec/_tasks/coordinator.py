@@ -137,6 +137,17 @@ class Coordinator:
         self._exit_callbacks.add(callback)
         return lambda: self._exit_callbacks.discard(callback)
 
+    def _keep_cancelling(self, seconds: float) -> None:
+        """Cancel again, at this interval, the tasks that have outlived a stop."""
+
+        def again() -> None:
+            for task in self._tasks:
+                task.cancel()
+            self._keep_cancelling(seconds)
+
+        if self._tasks:
+            asyncio.get_running_loop().call_later(seconds, again)
+
     def _task_ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         self._changed.set()
