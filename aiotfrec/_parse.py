@@ -9,6 +9,7 @@ from ._errors import DecodeError
 from ._features import FeatureMap, as_dtype
 from ._format.codecs import view_raw
 from ._format.decode import Decoder
+from ._format.padded import Batching
 from ._ragged import Array, Ragged, unchecked_ragged
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
@@ -83,8 +84,10 @@ def _as_bytes(records: Iterable[Any]) -> list[bytes]:
 def _parse(records: Iterable[bytes], decoder: Decoder) -> dict[str, Any]:
     if isinstance(records, _BYTES_LIKE):
         raise TypeError("expected a list of records; for a single Example, use parse_single_example")
-    decoded = decoder.decode(_as_bytes(records))
+    payloads = _as_bytes(records)
+    rows = max(len(payloads), 1)
+    decoded = decoder.decode(payloads, batching=Batching(rows, rows))
     for row, error in decoded.failures.items():
         raise DecodeError(error.problem, record=row, feature=error.feature)
-    batch: dict[str, Any] = decoder.batches(decoded.columns, [slice(None)])[0]
+    batch: dict[str, Any] = decoder.batches(decoded.columns, [slice(0, rows)])[0]
     return batch

@@ -12,9 +12,10 @@ import numpy as np
 
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._format.decode import Decoder, decoder_for
+from ._format.decode import Decoded, Decoder, decoder_for
 from ._format.engines import Empty
 from ._format.index import FileIndex
+from ._format.padded import Batching
 from ._options import MIB, Limits
 from ._order.state import fingerprint
 from ._pipeline.content import detect
@@ -200,6 +201,9 @@ def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
 
 
 class _ArrowDecoder(Decoder):
+    def decode(self, source: Any, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
+        return super().decode(source, empty)  # Arrow's lists need no padding.
+
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [pa.table(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from .._errors import DecodeError, logger
 from .._features import BYTES, FeatureMap
-from .._native import backend, kernels
+from .._native import backend
 from .._ragged import Array, Column, Ragged, object_array, pad, unchecked_ragged
 from . import judge
 from .codecs import BadValueError, view_raw
 from .engines import ODD, Empty, Flat, Key, NativeEngine, PortableEngine, Source, as_payloads, count_records
 from .fields import Field, Layout, compile_fields
+from .padded import Batching, Padded
 
 _MAX_LOGGED_KEYS = 100
 _ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {
@@ -35,7 +36,7 @@ class PayloadDecoder:
     slow = False
     row_bytes = 0
 
-    def decode(self, source: Source, empty: Empty = np.empty) -> Decoded:
+    def decode(self, source: Source, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
         return Decoded([as_payloads(source)], {})
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
@@ -72,12 +73,15 @@ class Decoder:
         """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
         return self._engine.decode(records, np.empty)[1]
 
-    def decode(self, source: Source, empty: Empty = np.empty) -> Decoded:
-        """Decode what can be decoded, into arrays from `empty(shape, dtype)`."""
+    def decode(self, source: Source, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
+        """Decode what can be decoded, into arrays from `empty(shape, dtype)`.
+
+        `batching` is only a hint: with it, `batches` is quicker for those cuts.
+        """
         failures: dict[int, DecodeError] = {}
         rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been judged.
         while True:
-            flat, flags = self._engine.decode(source, empty)
+            flat, flags = self._engine.decode(source, empty, batching)
             bad: dict[int, DecodeError] = {}
             count = count_records(source)
             pairs = zip(self.fields, flat or (), strict=False)  # Keys that are only known come last.
@@ -106,10 +110,9 @@ class Decoder:
                     batch[name] = column[cut]
                 continue
             for batch, cut in zip(batches, cuts, strict=True):
-                rows = column[cut]
-                batch[name] = _padded(rows, field.pad_value, empty)
+                batch[name], lengths = _padded(column, cut, field.pad_value, empty)
                 if field.lengths_key:
-                    batch[field.lengths_key] = rows.row_lengths
+                    batch[field.lengths_key] = lengths
         return batches
 
     def _judge(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
@@ -156,23 +159,19 @@ def decoder_for(features: FeatureMap | None, sequence_features: FeatureMap | Non
     return None if features is None and sequence_features is None else Decoder(features, sequence_features)
 
 
-def _padded(rows: Ragged, pad_value: Any, empty: Empty) -> Array:
-    values = rows.values
-    if (
-        backend != "native"
-        or not len(values)
-        or values.dtype == BYTES
-        or any(np.asarray(pad_value).tobytes())
-    ):
-        return pad(rows, pad_value, None, empty)
-    dense = empty((len(rows), int(rows.row_lengths.max()), *values.shape[1:]), values.dtype)
-    kernels.pad(values, rows.row_splits, values[0].nbytes, dense)
-    return dense
+def _padded(column: Ragged | Padded, cut: slice, pad_value: Any, empty: Empty) -> tuple[Array, Array]:
+    """Return a batch's padded rows, and their lengths."""
+    if isinstance(column, Padded) and (ready := column.batch(cut)):
+        return ready
+    rows = column[cut]
+    return pad(rows, pad_value, None, empty), rows.row_lengths
 
 
-def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError], empty: Empty) -> Column | None:
+def _shaped(
+    field: Field, flat: Flat, count: int, bad: dict[int, DecodeError], empty: Empty
+) -> Column | Padded:
     """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
-    values, row_splits, step_splits = flat
+    values, row_splits, step_splits, *padded_for = flat
     if field.codec:
         values = _through_codec(field, values, row_splits, bad, empty)
         return values if row_splits is None else unchecked_ragged(values, row_splits)
@@ -187,9 +186,11 @@ def _shaped(field: Field, flat: Flat, count: int, bad: dict[int, DecodeError], e
         values = values.reshape(count if row_splits is None else -1, *field.shape)
     if row_splits is None:
         return values  # type: ignore[no-any-return]
-    if field.is_list:
-        return unchecked_ragged(values if field.count else unchecked_ragged(values, step_splits), row_splits)
-    return unchecked_ragged(values, row_splits // field.count if field.count > 1 else row_splits)
+    if field.is_list and not field.count:
+        values = unchecked_ragged(values, step_splits)
+    elif not field.is_list and field.count > 1:
+        row_splits = row_splits // field.count
+    return Padded(values, row_splits, *padded_for) if padded_for else unchecked_ragged(values, row_splits)
 
 
 def _through_codec(

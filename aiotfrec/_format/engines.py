@@ -12,13 +12,15 @@ from .._ragged import Array, splits_of
 from . import protos
 from .fields import KINDS, Field, Layout
 from .judge import PARSE_ERRORS
+from .padded import Batching
 from .rows import Rows, payloads
 
 ODD, STRANGER = 1, 2  # as in example.h
 
 Source: TypeAlias = list[bytes] | list[Rows]
 Key: TypeAlias = tuple[str, bool]  # a name, and whether it is a feature list's
-Flat: TypeAlias = tuple[Any, Any, Any]  # values (a list, for bytes), row splits, step splits
+# Values (a list, for bytes), row splits, step splits; then the `Batching`, if they are padded for one.
+Flat: TypeAlias = tuple[Any, ...]
 # The flat columns, or None if a record is odd; and a flag a record, or none if all are 0.
 Outcome: TypeAlias = tuple[list[Flat] | None, bytes]
 Empty: TypeAlias = Callable[..., Array]
@@ -44,13 +46,32 @@ class NativeEngine:
             (name.encode(), is_list, 1, Layout.KNOWN, 0, 0, 0, 0, False, None) for name, is_list in ignored
         ]
         self._schema = kernels.compile_schema(tuple(slots), read_lists, known is not None)
+        self._padded = bytes(map(_pads_with_zeros, fields))
 
-    def decode(self, source: Source, empty: Empty) -> Outcome:
+    def decode(self, source: Source, empty: Empty, batching: Batching | None = None) -> Outcome:
         dtypes = self._dtypes
         records: list[Any] = source
         if records and isinstance(records[0], Rows):
             records = [(part.buffers, part.refs) for part in records]
-        return kernels.decode(self._schema, records, lambda slot, count: empty(count, dtypes[slot]))
+        padding = (self._padded, *batching) if batching and any(self._padded) else ()
+        flat: list[Flat] | None
+        flat, flags = kernels.decode(
+            self._schema, records, lambda slot, count: empty(count, dtypes[slot]), *padding
+        )
+        if flat and padding:
+            flat = [
+                (*parts, batching) if padded else parts
+                for parts, padded in zip(flat, self._padded, strict=False)
+            ]
+        return flat, flags
+
+
+def _pads_with_zeros(field: Field) -> bool:
+    return (
+        field.pad_value is not None
+        and field.dtype != BYTES
+        and not any(np.asarray(field.pad_value).tobytes())
+    )
 
 
 def _slot(field: Field) -> tuple[Any, ...]:
@@ -72,7 +93,7 @@ class PortableEngine:
         self._fields, self._read_lists = fields, read_lists
         self._known = None if known is None else [{key for key, flag in known if flag == i} for i in (0, 1)]
 
-    def decode(self, source: Source, empty: Empty) -> Outcome:
+    def decode(self, source: Source, empty: Empty, batching: Batching | None = None) -> Outcome:
         records = as_payloads(source)
         lists: list[Any] = []
         try:

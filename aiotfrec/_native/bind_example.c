@@ -96,28 +96,40 @@ static bool new_values(PyObject *allocate, const tfr_slot *slot, size_t s, tfr_c
     return column->values != NULL;
 }
 
-static bool before_locate(const tfr_schema *schema, PyObject *allocate, size_t n, tfr_column *columns, output *outs) {
+/* What a call asks for, besides its records. */
+typedef struct {
+    PyObject *allocate;
+    const char *padded; /* a flag for each of the first slots */
+    Py_ssize_t padded_count, first_rows, batch_rows;
+} request;
+
+static bool before_locate(const tfr_schema *schema, const request *call, size_t n, tfr_column *columns, output *outs) {
     for (size_t s = 0; s < schema->slot_count; s++) {
         const tfr_slot *slot = &schema->slots[s];
         if (tfr_is_deferred(slot)) {
             if (!(columns[s].cells = PyMem_Calloc(n + 1, sizeof(tfr_span)))) return PyErr_NoMemory(), false;
+            bool padded = (Py_ssize_t)s < call->padded_count && call->padded[s] && slot->kind != TFR_BYTES;
+            if (padded && !(columns[s].widths = PyMem_Calloc(n + 1, sizeof(size_t)))) return PyErr_NoMemory(), false;
         } else if (slot->layout != TFR_KNOWN) {
             columns[s].value_count = n * slot->count;
-            if (!new_values(allocate, slot, s, &columns[s], &outs[s])) return false;
+            if (!new_values(call->allocate, slot, s, &columns[s], &outs[s])) return false;
         }
     }
     return true;
 }
 
 /* Run the second pass, if any column needs it. */
-static bool fill(const tfr_schema *schema, PyObject *allocate, size_t n, tfr_column *columns, output *outs,
+static bool fill(const tfr_schema *schema, const request *call, size_t n, tfr_column *columns, output *outs,
                  uint8_t *flags, unsigned *all) {
+    PyObject *allocate = call->allocate;
     bool needed = false;
     for (size_t s = 0; s < schema->slot_count; s++) {
         const tfr_slot *slot = &schema->slots[s];
         tfr_column *column = &columns[s];
         if (!tfr_is_deferred(slot)) continue;
         needed = true;
+        if (column->widths && !tfr_widen(column, n, (size_t)call->first_rows, (size_t)call->batch_rows))
+            return PyErr_NoMemory(), false;
         if (!new_values(allocate, slot, s, column, &outs[s]) ||
             !(column->row_splits = new_array(allocate, -1, n + 1, 8, &outs[s].views[ROW_SPLITS])))
             return false;
@@ -148,24 +160,28 @@ static PyObject *collect(const compiled *self, const tfr_column *columns, const 
     return list;
 }
 
-static PyObject *decode(const compiled *self, tfr_records *records, PyObject *allocate, tfr_column *columns,
+static PyObject *decode(const compiled *self, tfr_records *records, const request *call, tfr_column *columns,
                         output *outs, uint8_t *flags) {
     size_t n = records->count;
     unsigned all = 0;
     bool unframed;
-    if (!before_locate(&self->schema, allocate, n, columns, outs)) return NULL;
+    if (!before_locate(&self->schema, call, n, columns, outs)) return NULL;
     Py_BEGIN_ALLOW_THREADS
     if ((unframed = tfr_records_unframe(records))) all = tfr_locate(&self->schema, records->spans, n, columns, flags);
     Py_END_ALLOW_THREADS
     if (!unframed) return tfr_frame_error();
-    if (!(all & TFR_ODD) && !fill(&self->schema, allocate, n, columns, outs, flags, &all)) return NULL;
+    if (!(all & TFR_ODD) && !fill(&self->schema, call, n, columns, outs, flags, &all)) return NULL;
     PyObject *result = all & TFR_ODD ? Py_NewRef(Py_None) : collect(self, columns, outs);
     return Py_BuildValue("Ny#", result, (const char *)flags, (Py_ssize_t)(all ? n : 0));
 }
 
 PyObject *tfr_py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *capsule, *source, *allocate, *result = NULL;
-    if (!PyArg_ParseTuple(args, "OOO", &capsule, &source, &allocate)) return NULL;
+    PyObject *capsule, *source, *result = NULL;
+    request call = {.first_rows = 1, .batch_rows = 1};
+    if (!PyArg_ParseTuple(args, "OOO|y#nn", &capsule, &source, &call.allocate, &call.padded, &call.padded_count,
+                          &call.first_rows, &call.batch_rows))
+        return NULL;
+    if (call.first_rows < 1 || call.batch_rows < 1) return PyErr_Format(PyExc_ValueError, "a batch needs a row");
     const compiled *self = PyCapsule_GetPointer(capsule, CAPSULE);
     tfr_records records = {0};
     if (self && tfr_records_acquire(&records, source)) {
@@ -173,11 +189,12 @@ PyObject *tfr_py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
         tfr_column *columns = PyMem_Calloc(slot_count + 1, sizeof *columns);
         output *outs = PyMem_Calloc(slot_count + 1, sizeof *outs);
         uint8_t *flags = PyMem_Calloc(records.count + 1, 1);
-        result = columns && outs && flags ? decode(self, &records, allocate, columns, outs, flags) : PyErr_NoMemory();
+        result = columns && outs && flags ? decode(self, &records, &call, columns, outs, flags) : PyErr_NoMemory();
         for (size_t s = 0; columns && outs && s < slot_count; s++) {
             for (int i = 0; i < ARRAYS; i++) PyBuffer_Release(&outs[s].views[i]);
             PyMem_Free(outs[s].spans);
             PyMem_Free(columns[s].cells);
+            PyMem_Free(columns[s].widths);
         }
         PyMem_Free(columns);
         PyMem_Free(outs);

@@ -45,14 +45,17 @@ TFR_INLINE size_t find_slot(const tfr_schema *schema, tfr_span key, bool is_list
     return NO_SLOT;
 }
 
-static bool measure_steps(const tfr_slot *slot, tfr_span list, tfr_column *column) {
+/* Count the steps into the column, and return the number of their values, or TFR_INVALID. */
+static size_t measure_steps(const tfr_slot *slot, tfr_span list, tfr_column *column) {
+    size_t total = 0;
     for (tfr_span step; list.size; column->step_count++) {
-        if (!tfr_take(&list, TFR_TAG(1), &step)) return false;
+        tfr_prefetch(list.data, 4096); /* Each step's place depends on the one before. */
+        if (!tfr_take(&list, TFR_TAG(1), &step)) return TFR_INVALID;
         size_t count = tfr_read_values(slot, step, step.data + step.size, NULL, TFR_INVALID);
-        if (count == TFR_INVALID || (slot->count && count != slot->count)) return false;
-        column->value_count += count;
+        if (count == TFR_INVALID || (slot->count && count != slot->count)) return TFR_INVALID;
+        total += count;
     }
-    return true;
+    return total;
 }
 
 /* Take in a value that is there: a Feature with a kind, or a FeatureList. */
@@ -72,10 +75,11 @@ TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limi
     }
     if (slot->layout == TFR_KNOWN) return true;
     column->cells[row] = value;
-    if (slot->layout == TFR_STEPS) return measure_steps(slot, value, column);
-    size_t count = tfr_read_values(slot, value, limit, NULL, TFR_INVALID);
+    size_t count = slot->layout == TFR_STEPS ? measure_steps(slot, value, column)
+                                             : tfr_read_values(slot, value, limit, NULL, TFR_INVALID);
     if (count == TFR_INVALID || (slot->count && count % slot->count)) return false;
     column->value_count += count;
+    if (column->widths) column->widths[row] = count;
     return true;
 }
 
@@ -145,6 +149,19 @@ unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n,
     return all;
 }
 
+bool tfr_widen(tfr_column *column, size_t n, size_t first, size_t size) {
+    column->value_count = 0;
+    for (size_t start = 0, rows = first; start < n; start += rows, rows = size) {
+        size_t *widths = column->widths + start, widest = 0, room;
+        if (rows > n - start) rows = n - start;
+        for (size_t i = 0; i < rows; i++) widest = widths[i] > widest ? widths[i] : widest;
+        for (size_t i = 0; i < rows; i++) widths[i] = widest;
+        if (__builtin_mul_overflow(rows, widest, &room) || room > SIZE_MAX / 32 - column->value_count) return false;
+        column->value_count += room;
+    }
+    return true;
+}
+
 /* Append a Feature's values at *done. Only now can an integer turn out too long or too large. */
 static bool fill_values(const tfr_slot *slot, tfr_span feature, tfr_column *column, size_t *done) {
     if (feature.size == 0) return true;
@@ -160,20 +177,26 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
     for (size_t s = 0; s < schema->slot_count; s++) {
         const tfr_slot *slot = &schema->slots[s];
         tfr_column *column = &columns[s];
-        size_t values = 0, steps = 0;
+        size_t values = 0, steps = 0, padding = 0; /* The values include the padding. */
         if (!tfr_is_deferred(slot)) continue;
         column->row_splits[0] = 0;
         if (slot->layout == TFR_STEPS) column->step_splits[0] = 0;
         for (size_t row = 0; row < n; row++) {
             tfr_span cell = column->cells[row], step;
+            size_t start = values;
             bool good = true;
             if (slot->layout == TFR_RAGGED) good = fill_values(slot, cell, column, &values);
             else
                 while (good && steps < column->step_count && tfr_take(&cell, TFR_TAG(1), &step)) {
                     good = fill_values(slot, step, column, &values);
-                    column->step_splits[++steps] = (int64_t)values;
+                    column->step_splits[++steps] = (int64_t)(values - padding);
                 }
-            column->row_splits[row + 1] = (int64_t)(slot->layout == TFR_RAGGED ? values : steps);
+            column->row_splits[row + 1] = (int64_t)(slot->layout == TFR_RAGGED ? values - padding : steps);
+            if (column->widths) {
+                size_t gap = start + column->widths[row] - values;
+                tfr_zero_out(column->values + values * slot->width, gap * slot->width);
+                values += gap, padding += gap;
+            }
             if (!good) all |= flags[row] |= TFR_ODD;
         }
     }

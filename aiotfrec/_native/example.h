@@ -52,6 +52,7 @@ typedef struct {
 typedef struct {
     uint8_t *values;      /* dense and raw: n * count values. Else value_count, before tfr_fill */
     tfr_span *cells;      /* ragged and steps: n, as scratch */
+    size_t *widths;       /* NULL, or n zeros to pad: each row's number of values, then its room */
     int64_t *row_splits;  /* ragged and steps: n + 1 */
     int64_t *step_splits; /* steps: step_count + 1, before tfr_fill */
     size_t value_count, step_count;
@@ -71,5 +72,10 @@ void tfr_schema_index(tfr_schema *schema);
 unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n, tfr_column *columns,
                     uint8_t *flags);
 unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8_t *flags);
+
+/* Between the passes, give each row the room of the longest in its batch, and set value_count.
+ * tfr_fill then pads with zeros, which the splits do not count. The first batch has `first` rows,
+ * the others `size`; neither is 0. False if the values would be too many to count. */
+bool tfr_widen(tfr_column *column, size_t n, size_t first, size_t size);
 
 #endif

@@ -18,6 +18,12 @@ def scan(
     Position -1 starts at the first valid header near the front.
     """
 
+def sweep(fd: int, buffer: memoryview, position: int, stop: int, max_record_bytes: int, /) -> tuple[int, int]:
+    """Read and verify the records that start before `stop`. Return where it ended, and their number.
+
+    It ends early at a failed read, at damage, and at a record that is larger than the buffer.
+    """
+
 def find_header(data: memoryview, position: int, /) -> int:
     """Return the offset of the next header whose checksum matches, or -1."""
 
@@ -28,15 +34,19 @@ def compile_schema(slots: tuple[tuple[Any, ...], ...], read_lists: bool, flag_st
     """Compile (key, is_list, kind, layout, count, width, min, max, required, fill) tuples."""
 
 def decode(
-    schema: object, records: _Records, allocate: Callable[[int, int], NDArray[Any]], /
+    schema: object,
+    records: _Records,
+    allocate: Callable[[int, int], NDArray[Any]],
+    padded: bytes = b"",
+    first_rows: int = 1,
+    batch_rows: int = 1,
+    /,
 ) -> tuple[list[_Column] | None, bytes]:
     """Return a column a slot (None if a record is odd), and a flag a record (empty if all are 0).
 
-    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits.
+    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits. Where `padded[slot]`
+    is set, zeros make each row as long as the longest of its batch. The splits don't count them.
     """
-
-def pad(values: NDArray[Any], row_splits: NDArray[Any], step_bytes: int, out: NDArray[Any], /) -> None:
-    """Copy each ragged row to a row of `out`, and fill the rest with zeros."""
 
 def resize(
     pixels: object,

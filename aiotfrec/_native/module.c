@@ -1,7 +1,9 @@
 /* The extension module, and the binding of the framing. */
-#include <stdlib.h>
+#include "binding.h" /* first, since Python.h picks the features of the system's headers */
 
-#include "binding.h"
+#include <stdlib.h>
+#include <unistd.h>
+
 #include "crc32c.h"
 #include "framing.h"
 
@@ -39,6 +41,37 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+/* Verify the whole records in `data` that start before `stop`. Return their bytes. */
+static size_t count_records(tfr_span data, uint64_t stop, uint64_t max_record_bytes, size_t *records) {
+    int64_t starts[256];
+    size_t position = 0;
+    for (tfr_status status = TFR_FULL; status == TFR_FULL;) {
+        size_t count = 0;
+        status = tfr_scan(data, &position, max_record_bytes, true, starts, sizeof starts / sizeof *starts, &count);
+        for (size_t i = 0; i < count; i++, ++*records)
+            if ((uint64_t)starts[i] >= stop) return (size_t)starts[i];
+    }
+    return position;
+}
+
+static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer view;
+    int fd;
+    long long position, stop;
+    unsigned long long max_record_bytes;
+    if (!PyArg_ParseTuple(args, "iw*LLK", &fd, &view, &position, &stop, &max_record_bytes)) return NULL;
+    size_t records = 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t used = 1; used && position < stop; position += (long long)used) {
+        ssize_t size = pread(fd, view.buf, (size_t)view.len, (off_t)position);
+        if (size <= 0) break;
+        used = count_records((tfr_span){view.buf, (size_t)size}, (uint64_t)(stop - position), max_record_bytes, &records);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&view);
+    return Py_BuildValue("Ln", position, (Py_ssize_t)records);
+}
+
 static PyObject *find_header(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer view;
     Py_ssize_t start;
@@ -62,11 +95,11 @@ static PyObject *payloads(PyObject *Py_UNUSED(module), PyObject *source) {
 
 static PyMethodDef methods[] = {
     {"scan", scan, METH_VARARGS, NULL},
+    {"sweep", sweep, METH_VARARGS, NULL},
     {"find_header", find_header, METH_VARARGS, NULL},
     {"payloads", payloads, METH_O, NULL},
     {"compile_schema", tfr_py_compile_schema, METH_VARARGS, NULL},
     {"decode", tfr_py_decode, METH_VARARGS, NULL},
-    {"pad", tfr_py_pad, METH_VARARGS, NULL},
     {"resize", tfr_py_resize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -10,6 +10,7 @@ import numpy as np
 from .._errors import DecodeError
 from .._format.decode import Decoder, PayloadDecoder
 from .._format.engines import Empty
+from .._format.padded import Batching
 from .._format.rows import HOLE, Rows, place_in
 from .._options import MIB
 from .._ragged import Ragged
@@ -24,13 +25,15 @@ _JOB_BYTES = 4 * MIB  # Enough to make the trip to a thread and back cheap.
 _JOB_BATCHES = 256
 
 
-def decode_rows(decoder: AnyDecoder, parts: list[Rows], empty: Empty) -> Result:
+def decode_rows(
+    decoder: AnyDecoder, parts: list[Rows], empty: Empty, batching: Batching | None = None
+) -> Result:
     """Decode on this thread. It empties `parts`, so that the raw bytes are free when it returns."""
     present = None
     if any(part.holes for part in parts):
         present = np.flatnonzero(np.concatenate([part.refs for part in parts]) != HOLE)
         parts[:] = [part[part.refs != HOLE] for part in parts]
-    decoded = decoder.decode(parts, empty)
+    decoded = decoder.decode(parts, empty, batching)
     good, failures = present, {}
     if decoded.failures:
         rows = np.arange(sum(map(len, parts))) if present is None else present
@@ -129,8 +132,10 @@ class DecodeStage:
                 freed += self._inbox.charge_of(self._pending.popleft())
         self._rows -= count
         self._charge -= freed
+        batching = Batching(self._batch_size - self._begun, self._batch_size)
         self._begun = (self._begun + count) % self._batch_size
-        result = self._session.decoders.submit(decode_rows, self._decoder, parts, self._session.arrays.empty)
+        session = self._session
+        result = session.decoders.submit(decode_rows, self._decoder, parts, session.arrays.empty, batching)
         result.add_done_callback(partial(self._job_ended, count, freed))
         return Job(epoch, count, trail, result)
 

@@ -31,7 +31,7 @@ async def verify_files(session: Session, files: Sequence[File], parse: bool) -> 
     """With `parse`, a payload that is no Example or SequenceExample is damage too."""
     workers = min(session.files_at_once(files), len(files))
     session.readahead.width = max(workers, 1)
-    sweeping = asyncio.Semaphore(session.limits.decoders)
+    sweeping = asyncio.Semaphore(2 * session.limits.decoders)  # So that no core waits for the next range.
     return await map_parallel(partial(_verify, session, parse, sweeping), files, workers)
 
 
@@ -41,7 +41,7 @@ async def _verify(session: Session, parse: bool, sweeping: asyncio.Semaphore, fi
     if quick and await detect(session, file) == "none":
         starts = range(0, file.size, _SWEEP_BYTES)
         for swept in await map_parallel(
-            partial(_sweep, session, sweeping, file), starts, session.limits.decoders
+            partial(_sweep, session, sweeping, file), starts, 2 * session.limits.decoders
         ):
             if swept.start != offset:  # It guessed wrong, or the range before it met damage.
                 break

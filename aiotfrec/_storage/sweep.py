@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._format.frames import FRAME_BYTES, Stop, header_length, scan, scan_ahead
+from .._native import backend, kernels
 from .._options import MIB
 from .files import File
 from .local import check_unchanged
@@ -37,6 +38,11 @@ def sweep(file: File, start: int, stop: int, max_record_bytes: int) -> Swept:
             if count := int(starts.searchsorted(stop - position)):
                 position += end if count == len(starts) else int(starts[count])
                 records += count
+                if backend == "native":  # The same steps, without waiting for the GIL at each.
+                    position, count = kernels.sweep(
+                        fd, buffer, position, stop, min(max_record_bytes, 1 << 62)
+                    )
+                    records += count
                 continue
             size = (header_length(data) or 0) + FRAME_BYTES
             if reason != Stop.PARTIAL or size <= len(buffer) or position + size > file.size:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Ragged, RawFeature, VarLenFeature
 from aiotfrec._format.decode import Decoder
+from aiotfrec._format.padded import Batching
 
 INTS = st.integers(0, 63).flatmap(lambda bits: st.integers(-(2**bits), 2**bits - 1))
 VALUES = {
@@ -58,6 +59,9 @@ def records(draw):
     return bytes(data)
 
 
+BATCHINGS = st.none() | st.builds(Batching, st.integers(1, 4), st.integers(1, 4))
+
+
 def plain(column):
     if isinstance(column, Ragged):
         return plain(column.values), column.row_splits.tolist()
@@ -66,14 +70,14 @@ def plain(column):
 
 @pytest.mark.skipif(aiotfrec.backend != "native", reason="it needs both decoders")
 @settings(max_examples=1500)
-@given(specs(False), st.none() | specs(True), st.lists(records(), max_size=3), st.booleans())
-def test_native_equals_portable(features, sequence_features, some, concatenate):
+@given(specs(False), st.none() | specs(True), st.lists(records(), max_size=3), st.booleans(), BATCHINGS)
+def test_native_equals_portable(features, sequence_features, some, concatenate, batching):
     some = [*some, b"".join(some)] if concatenate else some
     results = []
     for engine in ("native", "portable"):
         decoder = Decoder(features, sequence_features, engine=engine)
-        decoded = decoder.decode(list(some))
-        batch = decoder.batches(decoded.columns, [slice(None)])[0]
+        decoded = decoder.decode(list(some), batching=batching)
+        batch = decoder.batches(decoded.columns, [slice(0, len(some) - len(decoded.failures))])[0]
         errors = {row: str(error) for row, error in decoded.failures.items()}
         results.append((errors, {name: plain(column) for name, column in batch.items()}))
     assert results[0] == results[1]
@@ -85,7 +89,7 @@ def test_integers_come_back(rows):
     assert aiotfrec.parse_example(encoded, {"x": VarLenFeature("int64")})["x"].tolist() == rows
 
 
-@pytest.mark.parametrize("count", [511, 512, 513, 5000])
+@pytest.mark.parametrize("count", [63, 64, 68, 511, 512, 513, 5000])
 def test_long_values_come_back_at_any_alignment(count):
     data = np.random.default_rng(count).normal(size=(5, count)).astype(np.float32)
     encoded = [aiotfrec.encode_example({"x": row, "raw": row.tobytes()[1:]}) for row in data]
@@ -96,3 +100,32 @@ def test_long_values_come_back_at_any_alignment(count):
     assert np.array_equal(batch["raw"], data.view(np.uint8)[:, 1:])
     values = aiotfrec.parse_example(encoded, {"raw": FixedLenFeature([], bytes)})["raw"]
     assert values.tolist() == [row.tobytes()[1:] for row in data]
+
+
+@pytest.mark.parametrize("width", [1, 3, 64, 129])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64", "int16"])
+@pytest.mark.parametrize("as_steps", [False, True])
+def test_padded_batches_are_the_same_whatever_cuts_were_expected(width, dtype, as_steps):
+    rng = np.random.default_rng(width)
+    lengths = [0, 0, 9, 0, 1, 30, 2, 2, 2, 17, 0]
+    rows = [rng.integers(1, 1000, (length, width)).astype(dtype) for length in lengths]
+    features = {"x": FixedLenSequenceFeature([width], dtype, allow_missing=True, lengths_key="n")}
+    decoder = Decoder({}, features) if as_steps else Decoder(features)
+    encoded = [
+        aiotfrec.encode_sequence_example({}, {"x": row}) if as_steps else aiotfrec.encode_example({"x": row})
+        for row in rows
+    ]
+
+    def dirty(shape, dtype):
+        return np.full(shape, 77, dtype)
+
+    cuts = [slice(0, 2), slice(2, 6), slice(6, 10), slice(10, 11)]
+    for batching in (Batching(2, 4), Batching(4, 4), Batching(1, 1), Batching(20, 20), None):
+        columns = decoder.decode(encoded, dirty, batching).columns
+        for cut, batch in zip(cuts, decoder.batches(columns, cuts, dirty), strict=True):
+            expected = np.zeros((len(rows[cut]), max(lengths[cut]), width), dtype)
+            for place, row in zip(expected, rows[cut], strict=True):
+                place[: len(row)] = row
+            assert plain(batch["x"]) == plain(expected)
+            assert batch["x"].flags.c_contiguous
+            assert batch["n"].tolist() == lengths[cut]

@@ -53,23 +53,29 @@ static tfr_slot make_slot(const char *key, uint8_t first, uint8_t second) {
 
 static void fuzz_example(const uint8_t *parameters, tfr_span input) {
     static const char *keys[SLOTS] = {"a", "", "a_longer_name"};
-    enum { N = 6 };
+    enum { N = 6, EMPTY_ROW = 2 /* gives padding something to do */ };
     tfr_slot slots[SLOTS];
     uint32_t table[4] = {0};
     for (int s = 0; s < SLOTS; s++) slots[s] = make_slot(keys[s], parameters[1 + 2 * s], parameters[2 + 2 * s]);
     tfr_schema schema = {slots, 1 + parameters[0] / 4 % SLOTS, table, 4, parameters[0] & 64, parameters[0] & 128};
     tfr_schema_index(&schema);
     tfr_span records[N];
-    for (int row = 0; row < N; row++) records[row] = input;
+    for (int row = 0; row < N; row++) records[row] = (tfr_span){input.data, row == EMPTY_ROW ? 0 : input.size};
+    if (!(parameters[2] & 128)) records[EMPTY_ROW] = input;
+    size_t measured[SLOTS];
     tfr_column columns[SLOTS] = {0};
     uint8_t flags[N] = {0};
     for (size_t s = 0; s < schema.slot_count; s++) {
         if (tfr_is_deferred(&slots[s])) columns[s].cells = exact(N * sizeof(tfr_span));
         else columns[s].values = exact(N * slots[s].count * slots[s].width);
+        if (tfr_is_deferred(&slots[s]) && parameters[2 + 2 * s] & 128) columns[s].widths = calloc(N, sizeof(size_t));
     }
     if (!(tfr_locate(&schema, records, N, columns, flags) & TFR_ODD)) {
         for (size_t s = 0; s < schema.slot_count; s++) {
             if (!tfr_is_deferred(&slots[s])) continue;
+            measured[s] = columns[s].value_count;
+            bool fits = !columns[s].widths || tfr_widen(&columns[s], N, 1 + parameters[1] % 7, 1 + parameters[3] % 7);
+            assert(fits && columns[s].value_count >= measured[s]);
             columns[s].values = exact(columns[s].value_count * slots[s].width);
             columns[s].row_splits = exact((N + 1) * 8);
             columns[s].step_splits = exact((columns[s].step_count + 1) * 8);
@@ -78,15 +84,17 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
         bool good = !(tfr_fill(&schema, N, columns, flags) & TFR_ODD);
         for (size_t s = 0; good && s < schema.slot_count; s++) {
             const tfr_column *column = &columns[s];
-            if (slots[s].layout == TFR_RAGGED) assert((size_t)column->row_splits[N] == column->value_count);
+            if (slots[s].layout == TFR_RAGGED) assert((size_t)column->row_splits[N] == measured[s]);
             if (slots[s].layout == TFR_STEPS)
                 assert((size_t)column->row_splits[N] == column->step_count &&
-                       (size_t)column->step_splits[column->step_count] == column->value_count);
+                       (size_t)column->step_splits[column->step_count] == measured[s]);
         }
     }
-    for (int row = 1; row < N; row++) assert(flags[row] == flags[0]);
-    for (int s = 0; s < SLOTS; s++)
-        free(columns[s].values), free(columns[s].cells), free(columns[s].row_splits), free(columns[s].step_splits);
+    for (int row = 1; row < N; row++) assert(row == EMPTY_ROW || flags[row] == flags[0]);
+    for (int s = 0; s < SLOTS; s++) {
+        free(columns[s].values), free(columns[s].cells), free(columns[s].widths);
+        free(columns[s].row_splits), free(columns[s].step_splits);
+    }
 }
 
 static void fuzz_resize(const uint8_t *parameters, tfr_span input) {

@@ -1,38 +1,10 @@
-/* The binding of the kernels that work on decoded arrays. */
+/* The binding of the image kernel. */
 #include "binding.h"
-#include "copy.h"
 #include "resize.h"
 
 static PyObject *refuse(void) {
     PyErr_SetString(PyExc_ValueError, "the sizes do not match the buffers");
     return NULL;
-}
-
-static bool pad_rows(tfr_span values, tfr_span splits, size_t step_bytes, uint8_t *out, size_t out_bytes) {
-    size_t rows = splits.size / 8 - 1, row_bytes = out_bytes / rows, steps = values.size / step_bytes;
-    for (size_t row = 0; row < rows; row++, out += row_bytes) {
-        uint64_t start = tfr_load64(splits.data + 8 * row), stop = tfr_load64(splits.data + 8 * row + 8);
-        if (start > stop || stop > steps || (stop - start) * step_bytes > row_bytes) return false;
-        size_t used = (size_t)(stop - start) * step_bytes;
-        tfr_copy_out(out, values.data + start * step_bytes, used);
-        memset(out + used, 0, row_bytes - used);
-    }
-    tfr_copies_done();
-    return true;
-}
-
-PyObject *tfr_py_pad(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer values, splits, out;
-    Py_ssize_t step_bytes;
-    if (!PyArg_ParseTuple(args, "y*y*nw*", &values, &splits, &step_bytes, &out)) return NULL;
-    bool good = step_bytes > 0 && splits.len >= 16;
-    PyThreadState *state = tfr_unlock_for((size_t)out.len);
-    good = good && pad_rows(tfr_span_of(&values), tfr_span_of(&splits), (size_t)step_bytes, out.buf, (size_t)out.len);
-    tfr_relock(state);
-    PyBuffer_Release(&values);
-    PyBuffer_Release(&splits);
-    PyBuffer_Release(&out);
-    return good ? Py_NewRef(Py_None) : refuse();
 }
 
 static bool is_axis(Py_ssize_t from, Py_ssize_t to, float extent) {

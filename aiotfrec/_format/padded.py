@@ -1,0 +1,45 @@
+"""Columns that were decoded straight into padded batches, which saves copying each value twice."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._ragged import Array, Ragged, splits_of, unchecked_ragged
+
+
+class Batching(NamedTuple):
+    """How the rows are expected to be cut: `first` of them, then `size` at a time."""
+
+    first: int
+    size: int
+
+
+class Padded:
+    """Each batch's rows at the length of its longest, one batch after another.
+
+    A skipped record moves the cuts. So any other slice can be had too, as a `Ragged` copy.
+    """
+
+    def __init__(self, steps: Array, row_splits: NDArray[np.int64], batching: Batching) -> None:
+        """`row_splits` count the steps without the padding."""
+        self._steps, self._lengths = steps, np.diff(row_splits)
+        count = len(self._lengths)
+        starts = [0, *range(batching.first, count, batching.size)] if count else []
+        self._cuts = set(zip(starts, [*starts[1:], count], strict=False))
+        widths = np.maximum.reduceat(self._lengths, starts) if count else self._lengths
+        self._places = splits_of(np.repeat(widths, np.diff([*starts, count])))
+        self.nbytes = int(row_splits[-1]) * steps[:1].nbytes  # without the padding
+
+    def batch(self, cut: slice) -> tuple[Array, NDArray[np.int64]] | None:
+        """Return the padded rows and their lengths, if `cut` is one of the expected batches."""
+        if (cut.start, cut.stop) not in self._cuts:
+            return None
+        steps, rows = self._steps[self._places[cut.start] : self._places[cut.stop]], cut.stop - cut.start
+        return steps.reshape(rows, len(steps) // rows, *steps.shape[1:]), self._lengths[cut]
+
+    def __getitem__(self, cut: slice) -> Ragged:
+        lengths = self._lengths[cut]
+        splits = splits_of(lengths)
+        shifts = np.repeat(self._places[:-1][cut] - splits[:-1], lengths)
+        return unchecked_ragged(self._steps[np.arange(len(shifts)) + shifts], splits)
