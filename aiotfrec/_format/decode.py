@@ -13,9 +13,10 @@ from .._native import backend
 from .._ragged import Array, Column, Ragged, object_array, pad, unchecked_ragged
 from . import judge
 from .codecs import BadValueError, view_raw
-from .engines import ODD, Empty, Flat, Key, NativeEngine, PortableEngine, Source, as_payloads, count_records
+from .engines import ODD, Empty, Flat, Key, NativeEngine, Source, as_payloads, count_records
 from .fields import Field, Layout, compile_fields
 from .padded import Batching, Padded
+from .portable import PortableEngine
 
 _MAX_LOGGED_KEYS = 100
 _ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {

@@ -34,11 +34,14 @@ def mask(crc: int) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def _checksum(payload: bytes | memoryview) -> int:
+    # Getting the GIL back takes longer than checksumming anything but a very large record.
+    return mask(crc32c(payload, gil_release_mode=len(payload) > 1 << 22))
+
+
 def frame(payload: bytes) -> bytes:
     length = len(payload).to_bytes(8, "little")
-    return b"".join(
-        (length, _FOOTER.pack(mask(crc32c(length))), payload, _FOOTER.pack(mask(crc32c(payload))))
-    )
+    return b"".join((length, _FOOTER.pack(mask(crc32c(length))), payload, _FOOTER.pack(_checksum(payload))))
 
 
 def header_length(data: bytes | bytearray | memoryview, position: int = 0) -> int | None:
@@ -89,7 +92,7 @@ def scan(data: memoryview, position: int, max_record_bytes: int, check_payloads:
             stop = Stop.TOO_LARGE
         elif (end := start + length) + 4 > size:
             stop = Stop.PARTIAL
-        elif check_payloads and mask(crc32c(data[start:end])) != _FOOTER.unpack_from(data, end)[0]:
+        elif check_payloads and _checksum(data[start:end]) != _FOOTER.unpack_from(data, end)[0]:
             stop = Stop.BAD_PAYLOAD
         else:
             starts.append(position)

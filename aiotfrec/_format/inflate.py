@@ -12,8 +12,8 @@ except ImportError:  # isal has no wheel for this platform.
 MAX_RATIO = 1032  # Deflate cannot shrink data further than this.
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
-_INPUT_BYTES = 256 * 1024  # Input that is left over is copied on each call, so give little.
-_CAREFUL_INPUT_BYTES = 16 * 1024
+# Each call waits for the GIL, but also copies the input that it leaves over, as at a member's end.
+_LEAST_INPUT_BYTES, _MOST_INPUT_BYTES = 16 * 1024, 1024 * 1024
 
 
 class Inflater:
@@ -30,6 +30,7 @@ class Inflater:
         self._members = 0
         self._padding = False
         self._input = memoryview(b"")
+        self._step_bytes = _LEAST_INPUT_BYTES if careful else _MOST_INPUT_BYTES
         self._draining = False
         self.problem: str | None = None
 
@@ -65,7 +66,7 @@ class Inflater:
         return True
 
     def _step(self, max_bytes: int) -> bytes:
-        data = self._input[: _CAREFUL_INPUT_BYTES if self._careful else _INPUT_BYTES]
+        data = self._input[: self._step_bytes]
         before = self._member.copy() if self._careful else None
         try:
             output: bytes = self._member.decompress(data, max_bytes)
@@ -82,7 +83,9 @@ class Inflater:
             self._input = memoryview(left + self._input[len(data) :])
         self._draining = len(output) == max_bytes and not self._member.eof
         if self._member.eof:
-            self._member = None
+            self._member, self._step_bytes = None, _LEAST_INPUT_BYTES
+        elif not self._careful:
+            self._step_bytes = min(2 * self._step_bytes, _MOST_INPUT_BYTES)
         return output
 
     @staticmethod

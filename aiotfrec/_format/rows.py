@@ -122,8 +122,10 @@ def payloads(parts: Sequence[Rows]) -> list[bytes]:
     """Copy out the payloads of rows that have no holes."""
     if backend == "native":
         return kernels.payloads([(part.buffers, part.refs) for part in parts])
+    return list(map(bytes, payload_views(parts)))
+
+
+def payload_views(parts: Sequence[Rows]) -> list[memoryview]:
     return [
-        bytes(payload_at(part.buffers[ref >> 32], ref & 0xFFFFFFFF))
-        for part in parts
-        for ref in part.refs.tolist()
+        payload_at(part.buffers[ref >> 32], ref & 0xFFFFFFFF) for part in parts for ref in part.refs.tolist()
     ]

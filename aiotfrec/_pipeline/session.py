@@ -36,7 +36,7 @@ class Session:
         self.storage = Storage(self.limits, source.storage_options, self.buffers, meter)
         self.readahead = ReadAhead(self.storage, self.limits, self.tasks, meter)
         self.decoders = DaemonPool("decode", self.limits.decoders)
-        self.inflaters = DaemonPool("inflate", self.limits.decoders)
+        self.inflaters = DaemonPool("inflate", self.limits.decoders + 1)  # One is often between steps.
         self.transformers = DaemonPool("transform", self.limits.decoders)
         self.inflated = Budget(self.limits.buffer_bytes // 4)
         self.unopened: OrderedDict[Any, None] = OrderedDict()  # announced contents, in order

@@ -1,0 +1,144 @@
+"""The decoder that needs no compiler."""
+
+import threading
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from .._features import BYTES
+from .._options import KIB
+from .._ragged import splits_of
+from . import protos
+from .engines import ODD, STRANGER, Empty, Flat, Key, Outcome, Source
+from .fields import Field, Layout
+from .judge import PARSE_ERRORS
+from .padded import Batching
+from .rows import Rows, payload_views
+
+_GROUP_BYTES, _GROUP_RECORDS = 1024 * KIB, 64
+
+
+class _OddError(Exception):
+    pass
+
+
+class PortableEngine:
+    """Decodes with protobuf, a column at a time. If one record is odd, it flags them all."""
+
+    def __init__(self, fields: Sequence[Field], read_lists: bool, known: Collection[Key] | None) -> None:
+        self._fields, self._read_lists = fields, read_lists
+        self._known = None if known is None else [{key for key, flag in known if flag == i} for i in (0, 1)]
+        self._turn = threading.Lock()  # protobuf holds the GIL, so two threads would only slow each other.
+
+    def decode(self, source: Source, empty: Empty, batching: Batching | None = None) -> Outcome:
+        records: list[Any] = source
+        if records and isinstance(records[0], Rows):
+            records = payload_views(records)
+        # Messages take many times their records' bytes, so few are kept at a time: they stay in the cache.
+        size = min(max(_GROUP_BYTES * len(records) // (sum(map(len, records)) or 1), 1), _GROUP_RECORDS)
+        try:
+            with self._turn:
+                groups = [
+                    self._decode_group(records[at : at + size]) for at in range(0, len(records) or 1, size)
+                ]
+        except (_OddError, *PARSE_ERRORS):
+            return None, bytes([ODD]) * len(records)
+        columns, flags = zip(*groups, strict=True)
+        return [_joined(parts, empty) for parts in zip(*columns, strict=True)], b"".join(flags)
+
+    def _decode_group(self, records: list[Any]) -> tuple[list[Flat], bytes]:
+        lists: list[Any] = []
+        if self._read_lists:
+            messages = list(map(protos.SequenceExample.FromString, records))
+            maps = [message.context.feature for message in messages]
+            lists = [message.feature_lists.feature_list for message in messages]
+        else:
+            maps = [message.features.feature for message in map(protos.Example.FromString, records)]
+        flags = b""
+        if known := self._known:
+            pairs = zip(maps, lists, strict=True)
+            flags = bytes(
+                0 if known[0].issuperset(a) and known[1].issuperset(b) else STRANGER for a, b in pairs
+            )
+        return [
+            _steps(field, lists) if field.is_list else _plain(field, maps) for field in self._fields
+        ], flags
+
+
+def _joined(parts: Sequence[Flat], empty: Empty) -> Flat:
+    """Join one column's groups. They hold lengths, where the result holds splits."""
+    values, *lengths = zip(*parts, strict=True)
+    splits = [None if some[0] is None else splits_of(list(chain.from_iterable(some))) for some in lengths]
+    if isinstance(values[0], list):
+        return list(chain.from_iterable(values)), *splits
+    return np.concatenate(values, out=empty(sum(map(len, values)), values[0].dtype)), *splits
+
+
+def _plain(field: Field, maps: list[Any]) -> Flat:
+    name = field.name
+    features = [mapping[name] for mapping in maps]  # A missing key reads as a Feature with no kind.
+    rows, lengths = _lists(field, features)
+    if field.layout == Layout.RAGGED:
+        _expect(not field.count or not any(length % field.count for length in lengths))
+        return _flatten(field, rows, lengths), lengths, None
+    if 0 in lengths:
+        for row, feature in enumerate(features):
+            if not lengths[row] and not feature.WhichOneof("kind"):
+                _expect(field.default is not None)
+                rows[row], lengths[row] = _stored_default(field), field.count
+    _expect(lengths.count(1 if field.layout == Layout.RAW else field.count) == len(lengths))
+    if field.layout != Layout.RAW:
+        return _flatten(field, rows, lengths), None, None
+    values = [row[0] for row in rows]
+    _expect(set(map(len, values)) <= {field.count})
+    return np.frombuffer(bytearray().join(values), np.uint8), None, None
+
+
+def _steps(field: Field, maps: list[Any]) -> Flat:
+    _expect(not field.required or all(field.name in mapping for mapping in maps))
+    steps = [mapping[field.name].feature[:] for mapping in maps]
+    rows, lengths = _lists(field, list(chain.from_iterable(steps)))
+    _expect(not field.count or lengths.count(field.count) == len(lengths))
+    return _flatten(field, rows, lengths), list(map(len, steps)), lengths
+
+
+def _lists(field: Field, features: list[Any]) -> tuple[list[Any], list[int]]:
+    kind = field.kind
+    rows = [getattr(feature, kind).value for feature in features]
+    lengths = list(map(len, rows))
+    if 0 in lengths:  # A list of another kind reads as an empty one.
+        empties = (feature for feature, length in zip(features, lengths, strict=True) if not length)
+        _expect(all(feature.WhichOneof("kind") in (None, kind) for feature in empties))
+    return rows, lengths
+
+
+def _stored_default(field: Field) -> list[Any]:
+    assert field.default is not None
+    values: list[Any] = (
+        field.default.astype(np.int64) if field.kind == "int64_list" else field.default
+    ).tolist()
+    return values
+
+
+def _flatten(field: Field, rows: list[Any], lengths: list[int]) -> Any:
+    wide = np.int64 if field.kind == "int64_list" else field.stored_dtype
+    if field.dtype != BYTES and sum(lengths) > 16 * len(rows):
+        # np.concatenate would give up the GIL, and wait for it, at each row.
+        values = np.frombuffer(b"".join([np.asarray(row, wide).data for row in rows]), wide)
+    else:
+        single = lengths.count(1) == len(lengths)
+        items = [row[0] for row in rows] if single else list(chain.from_iterable(row[:] for row in rows))
+        if field.dtype == BYTES:
+            return items
+        values = np.array(items, wide)
+    if field.kind == "int64_list" and field.dtype.itemsize < 8 and len(values):
+        low, high = field.int_range
+        _expect(low <= values.min() and values.max() <= high)
+    return values.astype(field.stored_dtype, copy=False)
+
+
+def _expect(condition: Any) -> None:
+    if not condition:
+        raise _OddError
