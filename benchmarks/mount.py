@@ -27,7 +27,7 @@ TF_DATA = {
 def report(name, workers, rounds):
     files = WORKLOADS[name].files()
     record_bytes = sum(map(os.path.getsize, files)) / aiotfrec.count(files)
-    scores = compare(name, workers, rounds, seconds=1.5)
+    scores = compare(name, workers, rounds, seconds=4)  # A start takes several round trips.
     for title, score in scores.items():
         ratio = scores["aiotfrec"].per_second / score.per_second
         print_row(name, title, score.variant, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")

@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 import warnings
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ import aiotfrec
 
 from measure import print_header, print_row, timed
 from mount import SLOW
-from workloads import DATA, ROOT, WORKLOADS
+from workloads import DATA, ROOT, WORKLOADS, tabular
 
 
 class Labels:
@@ -94,7 +96,8 @@ def ray_data(rounds):
 
     import servers
 
-    workload = WORKLOADS["tabular"]
+    # A tenth of the records, or each of Ray's own runs would take five minutes.
+    workload = replace(WORKLOADS["tabular"], name="tabular-tenth", rows=partial(tabular, count=16_000))
     ray.init(**servers.RAY_OPTIONS, log_to_driver=False)
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
