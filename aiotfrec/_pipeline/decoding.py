@@ -132,7 +132,7 @@ class DecodeStage:
                 freed += self._inbox.charge_of(self._pending.popleft())
         self._rows -= count
         self._charge -= freed
-        batching = Batching(self._batch_size - self._begun, self._batch_size)
+        batching = Batching(min(self._batch_size - self._begun, count), min(self._batch_size, count))
         self._begun = (self._begun + count) % self._batch_size
         session = self._session
         result = session.decoders.submit(decode_rows, self._decoder, parts, session.arrays.empty, batching)

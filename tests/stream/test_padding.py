@@ -56,3 +56,13 @@ def test_each_batch_is_padded_to_its_own_longest_row(
         assert batch["steps"].tolist() == list(map(len, rows))
         seen.update(batch["id"].tolist())
     assert seen == set(range(COUNT)) - broken
+
+
+def test_a_batch_size_beyond_any_array_gives_one_batch(tmp_path):
+    path = write(
+        tmp_path / "data.tfrecord", [encode_sequence_example({}, {"x": frames_of(n)}) for n in range(4)]
+    )
+    (batch,) = stream(
+        path, sequence_features={"x": FixedLenSequenceFeature([64], "float32")}, batch_size=10**30
+    )
+    assert batch["x"].shape == (4, 21, 64)
