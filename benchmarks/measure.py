@@ -14,7 +14,7 @@ import aiotfrec
 
 from workloads import LABEL, WORKLOADS
 
-ONLY_BYTES = ("limit", "raw reads", "ranged GETs")  # These yield no records.
+ONLY_BYTES = ("limit", "64 raw reads", "ranged GETs")  # These yield no records.
 
 
 @dataclass
@@ -107,16 +107,21 @@ class Worker:
         self.process.join()
 
 
-def compare(name, workers, rounds, seconds=1.0):
-    """Return the medians of each worker. All that yield records must agree on them."""
-    labels = [batch["label"] for batch in aiotfrec.stream(WORKLOADS[name].files(), LABEL, batch_size=4096)]
+def compare(name, workers, rounds, seconds=1.0, copies=1, watch=contextlib.nullcontext):
+    """Return the medians of each worker. All that yield records must agree on them.
+
+    The workers' files hold the workload `copies` times. `watch(worker)` surrounds each run.
+    """
+    files = WORKLOADS[name].files() * copies
+    labels = [batch["label"] for batch in aiotfrec.stream(files, LABEL, batch_size=4096)]
     records, label_sum = sum(map(len, labels)), sum(int(part.sum()) for part in labels)
     for worker in workers.values():
         worker.calibrate(seconds)
     runs = {title: [] for title in workers}
     for _ in range(rounds):
         for title, worker in workers.items():
-            run = worker.run(worker.variant, worker.epochs)
+            with watch(worker):
+                run = worker.run(worker.variant, worker.epochs)
             expected = records * worker.epochs, label_sum * worker.epochs
             if title not in ONLY_BYTES and (run.records, run.label_sum) != expected:
                 raise SystemExit(f"{title} on {name}: read {run.records, run.label_sum}, expected {expected}")

@@ -2,12 +2,15 @@
 
 import argparse
 import asyncio
+import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiotfrec
@@ -17,37 +20,56 @@ from measure import Worker, compare, print_header, print_row
 from workloads import DATA, WORKLOADS
 
 SLOW = "--latency-ms", "20", "--mbps-per-request", "100"
-# For each workload: tf.data interleaving up to 16 files; and with a larger buffer or many more files.
-TF_DATA = {
-    "blobs": ({"widths": (8, 16), "buffers": (None,)}, {"widths": (8, 16), "buffers": (2 << 20,)}),
-    "small-files": ({"widths": (16,), "buffers": (None,)}, {"widths": (128,), "buffers": (None,)}),
-}
+# For each workload, tf.data's settings as (files interleaved, buffer).
+TF_DATA = {"blobs": [(8, None), (16, None), (16, 2 << 20)], "small-files": [(16, None), (128, None)]}
+# Two passes over one name that overlap would share the page cache. So blobs gets eight sets of names.
+COPIES = {"blobs": 8, "small-files": 1}
 
 
-def report(name, workers, rounds):
+def report(name, workers, rounds, copies=1, watch=contextlib.nullcontext):
     files = WORKLOADS[name].files()
     record_bytes = sum(map(os.path.getsize, files)) / aiotfrec.count(files)
-    scores = compare(name, workers, rounds, seconds=4)  # A start takes several round trips.
+    scores = compare(name, workers, rounds, 2.5, copies, watch)
     for title, score in scores.items():
         ratio = scores["aiotfrec"].per_second / score.per_second
-        print_row(name, title, score.variant, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")
+        print_row(name, title, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")
 
 
-def on_mount(mount, rounds):
-    print_header("Mount", "Reader", "Best variant", "MB/s", "Ours, as a multiple")
-    for name, (usual, tuned) in TF_DATA.items():
-        files = [str(mount.path / Path(path).relative_to(DATA)) for path in WORKLOADS[name].files()]
-        workers = {
-            "aiotfrec": Worker(Ours, name, files),
-            "tf.data": Worker(TfData, name, files, **usual),
-            "tf.data, tuned further": Worker(TfData, name, files, **tuned),
-            "raw reads": Worker(RawReads, name, files),
-        }
-        report(name, workers, rounds)
+def linked(name):
+    """Return the workload's files, then hard links to them."""
+    files = list(map(Path, WORKLOADS[name].files()))
+    links = [
+        DATA / f"{name}-links" / f"{copy}-{file.name}" for copy in range(1, COPIES[name]) for file in files
+    ]
+    for link, file in zip(links, itertools.cycle(files)):
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.hardlink_to(file)
+    return files + links
+
+
+@contextlib.contextmanager
+def nothing_cached(mount, size, worker):
+    mount.tell("reset")
+    yield
+    if (share := mount.counters()["bytes"] / (size * worker.epochs)) < 0.99:
+        raise SystemExit(f"a reader fetched only {share:.0%} of its bytes from the mount")
+
+
+def on_mount(mount, data, rounds):
+    print_header("Mount", "Reader", "MB/s", "Ours, as a multiple")
+    for name, settings in TF_DATA.items():
+        files = [str(mount.path / path.relative_to(DATA)) for path in data[name]]
+        workers = {"aiotfrec": Worker(Ours, name, files), "64 raw reads": Worker(RawReads, name, files)}
+        for width, buffer in settings:
+            title = f"tf.data, {width} files at once" + (f", {buffer >> 20} MiB buffer" if buffer else "")
+            workers[title] = Worker(TfData, name, files, widths=[width], buffers=[buffer])
+        size = sum(map(os.path.getsize, data[name]))
+        report(name, workers, rounds, COPIES[name], partial(nothing_cached, mount, size))
 
 
 def on_s3(server, rounds):
-    print_header("S3", "Reader", "", "MB/s", "Ours, as a multiple")
+    print_header("S3", "Reader", "MB/s", "Ours, as a multiple")
     for name in TF_DATA:
         urls = [f"s3://data/{name}/{Path(path).name}" for path in WORKLOADS[name].files()]
         server.fs.put(WORKLOADS[name].files(), urls, batch_size=8)
@@ -108,12 +130,12 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for name in ("mnist", *TF_DATA):
-        WORKLOADS[name].files()
+    WORKLOADS["mnist"].files()
+    data = {name: linked(name) for name in TF_DATA}
     with tempfile.TemporaryDirectory() as work:
         with servers.slow_mount(DATA, f"{work}/mount", *SLOW) as mount:
             if "speed" in arguments.parts:
-                on_mount(mount, arguments.rounds)
+                on_mount(mount, data, arguments.rounds)
             if "start" in arguments.parts:
                 first_batches(mount)
             if "hang" in arguments.parts:
