@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from .._format.frames import Bytes
 from .._options import KIB, MIB, Limits
@@ -12,8 +13,9 @@ from .._tasks.coordinator import Coordinator
 from .stats import Meter
 
 _FAST_READ_BYTES = 8 * MIB
-_SLOW_READ_BYTES = MIB  # Mounts split larger requests, and then serve the parts in turn.
+_SLOW_READ_BYTES = 2 * MIB  # Less costs processor time. Some mounts serve the parts of more in turn.
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
+_FILES_OPENED_AHEAD = 16
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
 
 
@@ -144,10 +146,25 @@ class ReadAhead:
         while self._upcoming and len(self._current) < self.width:
             span = next(iter(self._upcoming))
             self._current[span] = self._upcoming.pop(span)
+            if not self._storage.fast:
+                self._open_ahead()
         for span in self._current:
             if not span.reads:
                 return span
         return min(self._current, key=lambda span: len(span.reads), default=None)
+
+    def _open_ahead(self) -> None:
+        """Open the next files that need several reads, as far as another budget's worth of bytes."""
+        distance = 0
+        for span in islice(self._upcoming, _FILES_OPENED_AHEAD):
+            size = span.stop - span.position
+            if size <= 2 * self.read_bytes or distance > self._budget:
+                return
+            distance += size
+            if not span.held:
+                span.held = True
+                self._storage.hold(span.file)
+                self._storage.open_ahead(span.file)
 
     def _ask(self, span: Span, size: int) -> _Read:
         left = span.stop - span.position

@@ -35,7 +35,7 @@ def on_thread(pool: DaemonPool, function: Callable[..., T], *args: Any) -> Await
 
 
 class _Descriptor:
-    """Opened by its first read and, once retired, closed by whichever thread uses it last."""
+    """Opened by its first use and, once retired, closed by whichever thread uses it last."""
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -58,6 +58,10 @@ class _Descriptor:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    def open(self) -> None:
+        with self:
+            pass
 
     def release(self) -> None:
         with self._lock:
@@ -95,6 +99,12 @@ class LocalBackend:
 
     async def write(self, path: str, data: bytes) -> None:
         await on_thread(self._threads, write_whole, path, data)
+
+    def open_ahead(self, file: File) -> None:
+        """If this fails, the first read tries again, and reports it."""
+        if file not in self._descriptors:
+            descriptor = self._descriptors[file] = _Descriptor(file.location)
+            self._threads.post(descriptor.open)
 
     def forget(self, file: File) -> None:
         if descriptor := self._descriptors.pop(file, None):

@@ -122,6 +122,11 @@ class Storage:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1
 
+    def open_ahead(self, file: File) -> None:
+        """Start opening a held file. On a mount, all its reads would wait several round trips for that."""
+        if file.backend is self._local:
+            self._local.open_ahead(file)
+
     def release(self, file: File) -> None:
         self._holds[file] -= 1
         if not self._holds[file]:

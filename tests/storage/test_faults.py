@@ -216,3 +216,35 @@ async def test_1000_rounds_of_trouble(tmp_path, monkeypatch):
         assert got == clean[seed % 4][: len(got)], seed
     assert outcomes == {"left", "whole", True}
     wait_until(lambda: is_back_to(before))
+
+
+@pytest.mark.parametrize("ending", ["whole", "early", "denied"])
+def test_on_slow_storage_the_next_file_opens_before_its_reads(tmp_path, monkeypatch, ending):
+    paths, before = make_files(tmp_path, [60] * 4, padding=1000), baseline()
+    real_open, opened, opened_at_last_read = os.open, set(), []
+
+    def slow_open(path, flags):
+        opened.add(path)
+        if ending == "denied" and path == str(paths[2]):
+            raise PermissionError(errno.EACCES, "denied")
+        return real_open(path, flags)
+
+    def preadv(fd, buffers, offset):
+        time.sleep(0.01)
+        if os.fstat(fd).st_ino == paths[1].stat().st_ino:
+            opened_at_last_read[:] = opened.copy()
+        return PREADV(fd, buffers, offset)
+
+    monkeypatch.setattr(os, "open", slow_open)
+    monkeypatch.setattr(os, "preadv", preadv)
+    # With one request at a time, no read of the third file comes before the second has ended.
+    with stream(paths, ID, batch_size=60, limits=Limits(buffer_bytes=1 << 16, readers=1)) as source:
+        assert flat(next(source)["id"].tolist() for _ in range(2)) == list(range(120))
+        assert str(paths[2]) in opened_at_last_read
+        if ending == "whole":
+            assert flat(batch["id"].tolist() for batch in source) == list(range(120, 240))
+        elif ending == "denied":
+            with pytest.raises(PermissionError, match=paths[2].name):
+                next(source)
+    monkeypatch.undo()
+    wait_until(lambda: is_back_to(before))
