@@ -29,7 +29,7 @@ COPIES = {"blobs": 8, "small-files": 1}
 def report(name, workers, rounds, copies=1, watch=contextlib.nullcontext):
     files = WORKLOADS[name].files()
     record_bytes = sum(map(os.path.getsize, files)) / aiotfrec.count(files)
-    scores = compare(name, workers, rounds, 2.5, copies, watch)
+    scores = compare(name, workers, rounds, 6, copies, watch)  # Long, since a start takes many round trips.
     for title, score in scores.items():
         ratio = scores["aiotfrec"].per_second / score.per_second
         print_row(name, title, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")
