@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -122,6 +123,19 @@ async def settle():
     """Let every task run until it blocks, even if each has to wake the next."""
     for _ in range(30 + 10 * len(asyncio.all_tasks())):
         await asyncio.sleep(0)
+
+
+def interrupted(code, timeout):
+    """Run code in a fresh interpreter, send Ctrl-C after its first line, and return its stderr."""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        try:
+            return process.communicate(timeout=timeout)[1]
+        finally:
+            process.kill()
 
 
 def python(*arguments, **options):

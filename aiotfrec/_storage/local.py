@@ -50,7 +50,7 @@ class _Descriptor:
         try:
             with self._opening:
                 if self._fd is None:
-                    self._fd = _open(self._location)
+                    self._fd = open_for_reading(self._location)
                 return self._fd
         except BaseException:
             self.release()
@@ -72,7 +72,7 @@ class _Descriptor:
         os.close(fd)
 
 
-def _open(location: str) -> int:
+def open_for_reading(location: str) -> int:
     return os.open(location, os.O_RDONLY | os.O_NONBLOCK)  # A pipe put in the file's place must not block.
 
 
@@ -137,7 +137,7 @@ class LocalBackend:
         if descriptor:
             with descriptor as fd:
                 return self._read_from(fd, file, offset, size, fresh)
-        fd = _open(file.location)
+        fd = open_for_reading(file.location)
         try:
             return self._read_from(fd, file, offset, size, fresh)
         finally:

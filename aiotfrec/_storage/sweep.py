@@ -9,7 +9,7 @@ from .._format.frames import FRAME_BYTES, Stop, header_length, scan, scan_ahead
 from .._native import backend, kernels
 from .._options import MIB
 from .files import File
-from .local import check_unchanged
+from .local import check_unchanged, open_for_reading
 
 _BUFFER_BYTES = MIB
 
@@ -26,7 +26,7 @@ def sweep(file: File, start: int, stop: int, max_record_bytes: int) -> Swept:
     It ends early at anything unusual, and words no error: the ordinary reader takes over there.
     """
     buffer = np.empty(_BUFFER_BYTES, np.uint8).data
-    fd = os.open(file.location, os.O_RDONLY | os.O_NONBLOCK)
+    fd = open_for_reading(file.location)
     try:
         if start:
             found = scan_ahead(buffer[: os.preadv(fd, [buffer], start)], max_record_bytes).ahead

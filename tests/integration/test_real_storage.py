@@ -1,9 +1,6 @@
 """A FUSE mount, an S3 server and nginx."""
 
 import asyncio
-import signal
-import subprocess
-import sys
 import time
 import traceback
 import zlib
@@ -16,7 +13,19 @@ from aiotfrec import Limits, Shard, StorageError, stream
 from aiotfrec._cli import _run
 
 import servers
-from support import ID, baseline, example, flat, framed, ids, is_back_to, make_files, python, wait_until
+from support import (
+    ID,
+    baseline,
+    example,
+    flat,
+    framed,
+    ids,
+    interrupted,
+    is_back_to,
+    make_files,
+    python,
+    wait_until,
+)
 
 ALL = list(range(1200))
 SMALL = Limits(buffer_bytes=1 << 20)
@@ -71,15 +80,7 @@ async def main():
         await anext(batches)
 asyncio.run(main())
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        try:
-            assert b"KeyboardInterrupt" in process.communicate(timeout=10)[1]
-        finally:
-            process.kill()
+    assert b"KeyboardInterrupt" in interrupted(code, timeout=10)
 
 
 @pytest.fixture(scope="module")

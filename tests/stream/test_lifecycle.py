@@ -1,9 +1,6 @@
 import asyncio
 import contextlib
 import os
-import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -12,7 +9,7 @@ import pytest
 from aiotfrec import DataLossError, Limits, stream
 from aiotfrec._storage.storage import Storage
 
-from support import ID, baseline, flip, is_back_to, make_files, python, settle, wait_until
+from support import ID, baseline, flip, interrupted, is_back_to, make_files, python, settle, wait_until
 
 
 @pytest.fixture
@@ -201,15 +198,7 @@ source = aiotfrec.records({str(files[0])!r}, epochs=None, transform={transform})
 threading.Timer(0.3, lambda: print(flush=True)).start()
 {loop}
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        try:
-            assert process.communicate(timeout=20)[1].endswith(b"KeyboardInterrupt\n")
-        finally:
-            process.kill()
+    assert interrupted(code, timeout=20).endswith(b"KeyboardInterrupt\n")
 
 
 def test_exit_with_a_running_stream_is_silent(files, monkeypatch):
