@@ -11,8 +11,8 @@ from ._format.encode import as_payload
 from ._format.frames import frame
 from ._options import MIB
 from ._storage.listing import PathLike
-from ._storage.local import on_thread
 from ._storage.record_file import RecordFile, ShardSet, writing_compression
+from ._storage.trips import on_thread
 from ._tasks.threads import DaemonPool
 
 T = TypeVar("T")

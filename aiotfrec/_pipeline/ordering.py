@@ -20,6 +20,7 @@ from .settings import Settings
 T = TypeVar("T")
 
 _QUEUED_PIECES = 64
+_MADE_AT_ONCE = 32  # So that their reads can share trips.
 
 
 class Outbox:
@@ -53,8 +54,9 @@ def ahead(items: Iterable[T], session: Session) -> Iterator[T]:
     items = iter(items)
     made = deque(islice(items, max(2 * session.limits.readers, 256) + session.readahead.width))
     while made:
-        made.extend(islice(items, 1))
-        yield made.popleft()
+        made.extend(islice(items, _MADE_AT_ONCE))
+        for _ in range(min(_MADE_AT_ONCE, len(made))):
+            yield made.popleft()
 
 
 def window_rows(

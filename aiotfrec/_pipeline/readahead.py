@@ -14,6 +14,7 @@ from .stats import Meter
 
 _FAST_READ_BYTES = 8 * MIB
 _SLOW_READ_BYTES = 2 * MIB  # Less costs processor time. Some mounts serve the parts of more in turn.
+_TRIP_BYTES = 8 * MIB  # Smaller reads share a trip, up to this.
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
 _FILES_OPENED_AHEAD = 16
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
@@ -120,27 +121,37 @@ class ReadAhead:
 
     def _fill(self) -> None:
         self._fill_is_due = False
+        storage, limits = self._storage, self._limits
+        crew = 1 if storage.fast else storage.crew_size
+        if not (self._upcoming or self._current) or self._in_flight + crew > limits.readers:
+            return
         size = self.read_bytes
         # On fast storage, reading further ahead would only push the data out of the processor's cache.
         wanted = max(
-            (self.width + max(self._limits.decoders, 2)) * size,
-            int(self._storage.latency * _TARGET_BYTES_PER_SECOND),
+            (self.width + max(limits.decoders, 2)) * size, int(storage.latency * _TARGET_BYTES_PER_SECOND)
         )
         allowed = min(wanted, self._budget)
-        while self._charged + size <= allowed and self._in_flight < self._limits.readers:
+        most_bytes = max(size, min(_TRIP_BYTES, allowed // 4))
+        # A trip waits for room for all of it, or trips would shrink to single reads, and stay so.
+        room = most_bytes if crew > 1 else size
+        while self._charged + room <= allowed and self._in_flight + crew <= limits.readers:
             span = self._neediest()
             if span is None or self._tasks.should_stop():
                 return
-            reads = [self._ask(span, size)]
-            fresh, total = span.fresh, reads[0].charge
-            while self._storage.fast and total < size and (span := self._neediest()) and span.fresh == fresh:
-                if total + min(span.stop - span.position, size) > max(
-                    size, min(_FAST_READ_BYTES, allowed // 4)
-                ):
-                    break
-                reads.append(self._ask(span, size))
-                total += reads[-1].charge
-            self._start(reads, fresh)
+            self._start(self._trip(span, size, room, most_bytes, None if storage.fast else crew), span.fresh)
+
+    def _trip(
+        self, first: Span, size: int, enough_bytes: int, most_bytes: int, most_reads: int | None
+    ) -> list[_Read]:
+        """Ask for a read of `first`, and for the next ones that can share its trip."""
+        reads = [self._ask(first, size)]
+        total = reads[0].charge
+        while total < enough_bytes and len(reads) != most_reads and (span := self._neediest()):
+            if span.fresh != first.fresh or total + min(span.stop - span.position, size) > most_bytes:
+                break
+            reads.append(self._ask(span, size))
+            total += reads[-1].charge
+        return reads
 
     def _neediest(self) -> Span | None:
         while self._upcoming and len(self._current) < self.width:
@@ -189,10 +200,11 @@ class ReadAhead:
             self._storage.release(span.file)
 
     def _start(self, reads: list[_Read], fresh: bool) -> None:
-        self._in_flight += 1
-        self._tasks.spawn(self._read(reads, fresh), "reader")
+        at_once = 1 if self._storage.fast else len(reads)
+        self._in_flight += at_once
+        self._tasks.spawn(self._read(reads, fresh, at_once), "reader")
 
-    async def _read(self, reads: list[_Read], fresh: bool) -> None:
+    async def _read(self, reads: list[_Read], fresh: bool, at_once: int) -> None:
         results = await self._storage.read_many(
             [(read.file, read.offset, read.size) for read in reads], fresh
         )
@@ -200,5 +212,5 @@ class ReadAhead:
             self._storage.release(read.file)
             if not read.result.done():
                 read.result.set_result(result)
-        self._in_flight -= 1
+        self._in_flight -= at_once
         self._fill()

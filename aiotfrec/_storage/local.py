@@ -8,30 +8,14 @@ import resource
 import stat
 import sys
 import threading
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
-
-from aiofiles.ospath import wrap  # type: ignore[attr-defined,unused-ignore]
+from collections.abc import Sequence
 
 from .._buffers import BufferPool
 from .._format.frames import Bytes, scan_ahead
 from .._tasks.threads import DaemonPool
 from .atomic import write_whole
 from .files import ChangedError, File, Request
-
-T = TypeVar("T")
-
-
-@wrap  # type: ignore[untyped-decorator,unused-ignore]
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
-
-
-def on_thread(pool: DaemonPool, function: Callable[..., T], *args: Any) -> Awaitable[T]:
-    """Make a blocking file call through aiofiles, on one of our threads."""
-    result: Awaitable[T] = _call(function, *args, executor=pool)
-    return result
+from .trips import Calls, in_turn, on_thread, side_by_side
 
 
 class _Descriptor:
@@ -84,7 +68,12 @@ class LocalBackend:
         self._descriptors: dict[File, _Descriptor] = {}
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
-        return await on_thread(self._threads, _timed, self._stat, [(path,) for path in paths], 0.01)
+        return await in_turn(self._threads, self._stat, [(path,) for path in paths], 0.01)
+
+    async def stat_at_once(
+        self, paths: Sequence[str], timeout_seconds: float | None
+    ) -> tuple[list[File | Exception | None], float]:
+        return await side_by_side(self._threads, self._stat, [(path,) for path in paths], timeout_seconds)
 
     async def children(self, folder: str) -> list[str]:
         # Names only: asking each entry what it is would be one slow request after another.
@@ -94,8 +83,12 @@ class LocalBackend:
         return await on_thread(self._threads, _glob, pattern)
 
     async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
-        calls = [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
-        return await on_thread(self._threads, _timed, self._read, calls, 0.1)
+        return await in_turn(self._threads, self._read, self._reads(requests, fresh), 0.1)
+
+    async def read_at_once(
+        self, requests: Sequence[Request], fresh: bool, timeout_seconds: float | None
+    ) -> tuple[list[Bytes | Exception], float]:
+        return await side_by_side(self._threads, self._read, self._reads(requests, fresh), timeout_seconds)
 
     async def write(self, path: str, data: bytes) -> None:
         await on_thread(self._threads, write_whole, path, data)
@@ -113,6 +106,9 @@ class LocalBackend:
     async def aclose(self) -> None:
         for file in list(self._descriptors):
             self.forget(file)
+
+    def _reads(self, requests: Sequence[Request], fresh: bool) -> Calls:
+        return [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
 
     def _descriptor(self, file: File, size: int) -> _Descriptor | None:
         if size == file.size:
@@ -159,25 +155,6 @@ class LocalBackend:
             if file.compression in (None, "none")
             else Bytes(buffer)
         )
-
-
-def _timed(
-    function: Callable[..., T], calls: Sequence[tuple[Any, ...]], patience_seconds: float
-) -> tuple[list[T], float]:
-    """Make the calls in turn, but leave the rest once they have been slow for long.
-
-    The time returned is by the median call, since a few may have waited for the GIL.
-    """
-    results, times, slow_seconds = [], [], 0.0
-    first = time.perf_counter()
-    for arguments in calls:
-        start = time.perf_counter()
-        results.append(function(*arguments))
-        times.append(time.perf_counter() - start)
-        slow_seconds = slow_seconds + times[-1] if times[-1] > 0.001 else 0.0
-        if slow_seconds > patience_seconds or start - first > 0.5:
-            break
-    return results, sorted(times)[len(times) // 2] * len(times)
 
 
 def max_open_files() -> int:

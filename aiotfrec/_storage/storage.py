@@ -1,38 +1,29 @@
-"""All reading goes through one `Storage`, which adds timeouts and retries to its backends."""
+"""All reading goes through one `Storage`, which picks the backend, and how requests travel to it."""
 
 import asyncio
 import contextlib
-import os
-import random
-import shutil
-import tempfile
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from .._buffers import BufferPool
-from .._errors import logger
 from .._format.frames import Bytes
 from .._options import MIB, Limits
-from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
-from .files import Backend, File, Request, is_url, public
+from .attempts import Attempts, Counters
+from .copies import Copies
+from .files import Backend, File, Request, is_url
 from .http import UNKNOWN_SIZE, HTTPBackend, NoRangesError
-from .local import LocalBackend, max_open_files, on_thread
+from .local import LocalBackend
 from .remote import RemoteBackend, S3Backend, filesystem_class
+from .trips import on_thread
 
 T = TypeVar("T")
 
 _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a thread of its own.
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 15.0
 _BACKENDS = {"http": HTTPBackend, "https": HTTPBackend, "s3": S3Backend, "s3a": S3Backend}
-
-
-class Counters(Protocol):
-    bytes: int
-    retries: int
 
 
 class Storage:
@@ -40,83 +31,86 @@ class Storage:
         self, limits: Limits, options: Mapping[str, Any] | None, buffers: BufferPool, counters: Counters
     ) -> None:
         self._limits, self._options, self._counters = limits, options or {}, counters
-        self._secrets = failures.secrets_in(options)
         self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
         self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
-        self._backends: dict[str, Backend] = {"": self._local}
-        self._slots = asyncio.Semaphore(min(limits.readers, max_open_files() // 2))
+        self._remote: dict[str, Backend] = {}
+        self._attempts = Attempts(limits, options, counters)
+        self._copies = Copies(self._local, self._attempts, self.blocking)
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
-        self._jitter = random.Random()
-        self._copies: dict[File, File] = {}
-        self._copying: dict[File, asyncio.Lock] = {}
-        self._copies_folder: str | None = None
         self.latency = 0.0  # the median of the recent requests, in seconds; a large one counts by the MiB
 
     @property
     def fast(self) -> bool:
-        """Whether requests are so quick that several should share one trip to a thread."""
-        return self.latency < _FAST_SECONDS and len(self._backends) == 1
+        """Whether requests are so quick that one thread should make several in turn."""
+        return self.latency < _FAST_SECONDS and not self._remote
+
+    @property
+    def crew_size(self) -> int:
+        """How many slow requests should share one trip, each on a thread of its own."""
+        return 1 if self._remote else self._attempts.crew_size
 
     async def stat(self, paths: Sequence[str]) -> list[File | None]:
         """Look at many paths at once. A missing one gives None."""
-        files: list[File | None] = []
+        outcomes: list[File | Exception | None] = []
         if len(paths) > 1 and not any(map(is_url, paths)):
-            with contextlib.suppress(OSError):  # Which of them failed shows when they are taken singly.
-                # Not asyncio.wait_for, which in Python 3.11 can swallow a cancellation.
-                async with asyncio.timeout(self._limits.read_timeout):
-                    files, seconds = await self._local.stat(paths)
+            with contextlib.suppress(OSError):  # Which of them failed shows when they are taken apart.
+                files, seconds = await self._attempts.once(partial(self._local.stat, paths))
                 self._note_latency(seconds / len(files))
-        return files + await map_parallel(self._stat, paths[len(files) :], self._limits.readers)
+                outcomes += files
+            outcomes += await self._attempts.in_crews(self._stat_at_once, paths[len(outcomes) :])
+        return await self._attempts.the_rest(self._stat, paths, outcomes)
 
     async def children(self, folder: str) -> list[str]:
-        backend = self._backend(folder)
-        return await self._attempt(folder, lambda: backend.children(folder))
+        return await self._attempts.until_done(folder, partial(self._backend(folder).children, folder))
 
     async def glob(self, pattern: str) -> list[str]:
-        backend = self._backend(pattern)
+        request = partial(self._backend(pattern).glob, pattern)
         try:
-            return await self._attempt(pattern, lambda: backend.glob(pattern))
+            return await self._attempts.until_done(pattern, request)
         except FileNotFoundError:
             return []
 
-    async def read(self, file: File, offset: int, size: int, fresh: bool = False) -> Bytes:
-        """Return exactly this range of the version that was listed."""
+    async def read(
+        self, file: File, offset: int, size: int, fresh: bool = False, failure: Exception | None = None
+    ) -> Bytes:
+        """Return exactly this range of the version that was listed. `failure` is that of a first attempt."""
         self.hold(file)
         try:
             while True:
-                source = self._copies.get(file, file)
+                source = self._copies.source(file)
                 with contextlib.suppress(NoRangesError):
                     request = partial(self._read, [(source, offset, size)], fresh)
-                    return (await self._attempt(file.address, request, source))[0]
-                await self._copy(file)
+                    return (await self._attempts.until_done(file.address, request, source, True, failure))[0]
+                await self._copies.make(file)
         finally:
             self.release(file)
 
     async def read_many(self, requests: Sequence[Request], fresh: bool = False) -> list[Bytes | Exception]:
-        """Read ranges of held files: in one trip while that is quick, the rest side by side.
+        """Read ranges of held files: on one thread while that is quick, the rest side by side.
 
         A failure takes the place of its range.
         """
-        results: list[Bytes | Exception] = []
+        outcomes: list[Bytes | Exception] = []
         if len(requests) > 1 and self.fast:
             try:
-                async with self._slots, asyncio.timeout(self._limits.read_timeout):
-                    results += await self._read(requests, fresh)
-            except Exception as error:  # Which of them failed shows when they are read singly.
+                outcomes += await self._attempts.once(partial(self._read, requests, fresh))
+            except Exception as error:  # Which of them failed shows when they are read apart.
                 self._counters.retries += failures.can_pass(error)
+        if len(left := requests[len(outcomes) :]) > 1 and not self._remote:
+            outcomes += await self._attempts.in_crews(partial(self._read_at_once, fresh), left)
 
-        async def read(request: Request) -> Bytes | Exception:
+        async def read(request: Request, failure: Exception | None) -> Bytes | Exception:
             try:
-                return await self.read(*request, fresh)
+                return await self.read(*request, fresh, failure)
             except Exception as error:
                 return error
 
-        return results + await map_parallel(read, requests[len(results) :], self._limits.readers)
+        return await self._attempts.the_rest(read, requests, outcomes)
 
     async def write(self, path: str, data: bytes) -> None:
         """Write a small file, all or nothing."""
-        await self._attempt(path, partial(self._backend(path).write, path, data))
+        await self._attempts.until_done(path, partial(self._backend(path).write, path, data))
 
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
@@ -131,7 +125,7 @@ class Storage:
         self._holds[file] -= 1
         if not self._holds[file]:
             del self._holds[file]
-            source = self._copies.get(file, file)
+            source = self._copies.source(file)
             source.backend.forget(source)
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
@@ -141,11 +135,10 @@ class Storage:
 
     async def aclose(self) -> None:
         try:
-            for backend in self._backends.values():
+            for backend in (self._local, *self._remote.values()):
                 await backend.aclose()
         finally:
-            if self._copies_folder:
-                self.threads.post(shutil.rmtree, self._copies_folder, True)
+            self._copies.remove(self.threads)
             self.threads.shutdown()
 
     def _backend(self, path: str) -> Backend:
@@ -155,81 +148,48 @@ class Storage:
         # Where a URL names a host or an archive, a file system is tied to it.
         tied = "" if protocol in _BACKENDS else rest.partition("::")[2] or rest.partition("/")[0]
         key = f"{protocol}://{tied}"
-        if key not in self._backends:
+        if key not in self._remote:
             filesystem_class(path)
             kind = _BACKENDS.get(protocol, RemoteBackend)
-            self._backends[key] = kind(path, self._options, self._limits, self.threads)
-        return self._backends[key]
+            self._remote[key] = kind(path, self._options, self._limits, self.threads)
+        return self._remote[key]
 
-    async def _stat(self, path: str) -> File | None:
-        (file,), seconds = await self._attempt(path, partial(self._backend(path).stat, [path]))
+    async def _stat(self, path: str, failure: Exception | None) -> File | None:
+        request = partial(self._backend(path).stat, [path])
+        (file,), seconds = await self._attempts.until_done(path, request, failure=failure)
         self._note_latency(seconds)
         if file and file.size == UNKNOWN_SIZE and not file.is_folder:
-            await self._copy(file)
+            await self._copies.make(file)
         return file
+
+    async def _stat_at_once(
+        self, paths: Sequence[str], timeout_seconds: float | None
+    ) -> list[File | Exception | None]:
+        outcomes, seconds = await self._local.stat_at_once(paths, timeout_seconds)
+        if answered := sum(not isinstance(outcome, Exception) for outcome in outcomes):
+            self._note_latency(seconds / answered)
+        return outcomes
 
     async def _read(self, requests: Sequence[Request], fresh: bool) -> list[Bytes]:
         buffers, seconds = await requests[0][0].backend.read(requests, fresh)
+        self._note_read(buffers, seconds)
+        return buffers
+
+    async def _read_at_once(
+        self, fresh: bool, requests: Sequence[Request], timeout_seconds: float | None
+    ) -> list[Bytes | Exception]:
+        outcomes, seconds = await self._local.read_at_once(requests, fresh, timeout_seconds)
+        if buffers := [outcome for outcome in outcomes if isinstance(outcome, Bytes)]:
+            self._note_read(buffers, seconds)
+        return outcomes
+
+    def _note_read(self, buffers: list[Bytes], seconds: float) -> None:
         size = sum(len(buffer.data) for buffer in buffers)
         if not self._counters.bytes:  # A mount may answer `stat` from a cache, so that was only a guess.
             self._latencies.clear()
         self._counters.bytes += size
         self._note_latency(seconds / max(len(buffers), size / MIB))
-        return buffers
 
     def _note_latency(self, seconds: float) -> None:
         self._latencies.append(seconds)
         self.latency = sorted(self._latencies)[len(self._latencies) // 2]
-
-    async def _attempt(
-        self, path: str, request: Callable[[], Awaitable[T]], file: File | None = None, timed: bool = True
-    ) -> T:
-        """Make a request until it succeeds, fails for good, or has used up its retries."""
-        seconds = self._limits.read_timeout
-        attempts = 0
-        while True:
-            attempts += 1
-            try:
-                async with self._slots, asyncio.timeout(seconds if timed else None):
-                    return await request()
-            except (NoRangesError, MemoryError, ImportError):
-                raise
-            except Exception as error:
-                failure = error
-            if isinstance(failure, TimeoutError) and not str(failure):
-                failure = TimeoutError(f"timed out: no answer within Limits.read_timeout ({seconds} s)")
-            if file:
-                file.backend.forget(file)  # A stale handle is only cured by opening the file again.
-            if attempts > self._limits.retries or not failures.can_pass(failure):
-                raise failures.final_error(failure, path, attempts, self._secrets)
-            self._counters.retries += 1
-            logger.info("%s: %s; trying again", public(path), failures.describe(failure, path, self._secrets))
-            delay = min(_FIRST_DELAY_SECONDS * 3.0 ** min(attempts - 1, 9), _LONGEST_DELAY_SECONDS)
-            await asyncio.sleep(delay * self._jitter.uniform(0.75, 1.25))
-
-    async def _copy(self, file: File) -> None:
-        """Download a file whose server knows no ranges, once, and read it from the disk."""
-        async with self._copying.setdefault(file, asyncio.Lock()):
-            if file in self._copies:
-                return
-            if not self._copies_folder:
-                self._copies_folder = tempfile.mkdtemp(prefix="aiotfrec-")
-                logger.info("%s: the server ignores Range, so its files are copied to the disk", file.path)
-            target = os.path.join(self._copies_folder, str(id(file)))
-            await self._attempt(file.address, partial(self._download, file, target), timed=False)
-            copy = (await self._local.stat([target]))[0][0]
-            assert copy
-            file.size = copy.size if file.size == UNKNOWN_SIZE else file.size
-            self._copies[file] = copy
-
-    async def _download(self, file: File, target: str) -> None:
-        assert isinstance(file.backend, HTTPBackend)
-        await self.blocking(_write, target, "wb", b"")
-        async with contextlib.aclosing(file.backend.download(file)) as pieces:
-            async for piece in pieces:
-                await self.blocking(_write, target, "ab", piece)
-
-
-def _write(path: str, mode: str, data: bytes) -> None:
-    with open(path, mode) as file:
-        file.write(data)

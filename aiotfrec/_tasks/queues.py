@@ -57,7 +57,7 @@ class FIFOQueue(asyncio.Queue[T]):
         return self._closed
 
     def size(self) -> int:
-        return len(self._items) - min(self._claimed, self._available())
+        return len(self._items) - (self._claimed and min(self._claimed, self._available()))
 
     async def enqueue(self, item: T) -> None:
         """Add an item, waiting for room. A closed queue raises `QueueClosedError`."""
@@ -108,6 +108,8 @@ class FIFOQueue(asyncio.Queue[T]):
         return self
 
     async def __anext__(self) -> T:
+        if not self._takers and not self.empty():  # There is no line to join.
+            return self.get_nowait()
         try:
             return (await self._dequeue(1, 1))[0]
         except OutOfRangeError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -59,6 +60,32 @@ class DaemonPool:
             self._threads.append(thread)
 
 
+class Crew:
+    """An executor that makes a call `size` times at once, and answers when the last has returned.
+
+    It wakes the loop only once. What the calls return or raise is dropped.
+    """
+
+    def __init__(self, pool: DaemonPool, size: int) -> None:
+        self._pool, self._size = pool, size
+
+    def submit(self, function: Callable[[], object], /) -> asyncio.Future[None]:
+        future = asyncio.get_running_loop().create_future()
+        returned = itertools.count(1)
+
+        def member() -> None:
+            try:
+                if not future.cancelled():
+                    function()
+            finally:
+                if next(returned) == self._size:
+                    _answer(future, None, None)
+
+        for _ in range(self._size):
+            self._pool.post(member)
+        return future
+
+
 def _work(calls: "queue.SimpleQueue[_Call | None]", idle: deque[None]) -> None:
     while _run(calls.get(), idle):  # In a function, so that no buffer outlives its call.
         pass
@@ -76,9 +103,13 @@ def _run(call: _Call | None, idle: deque[None]) -> bool:
         error = raised
     idle.append(None)
     if future:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+        _answer(future, result, error)
     return True
+
+
+def _answer(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
+        future.get_loop().call_soon_threadsafe(_settle, future, result, error)
 
 
 def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
