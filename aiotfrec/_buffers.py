@@ -1,5 +1,6 @@
 """Arrays on recycled memory. Page faults on fresh memory would cost up to half of the speed."""
 
+import contextlib
 import math
 import weakref
 from typing import Any
@@ -56,11 +57,20 @@ class BufferPool:
             self._idle_bytes -= candidate
             return memory
         if self._idle_bytes + size > _IDLE_BYTES:  # Full of sizes that nobody wants.
-            self._idle, self._idle_bytes = {}, 0
+            self._free(rounded)
         return np.empty(rounded, np.uint8)
+
+    def _free(self, size: int) -> None:
+        """Free at least this much, if so much is idle."""
+        for kept in list(self._idle.values()):
+            with contextlib.suppress(IndexError):
+                while size > 0:
+                    freed = len(kept.pop())
+                    self._idle_bytes -= freed
+                    size -= freed
 
     def _take_back(self, watch: weakref.ref[Array]) -> None:
         entry = self._lent.pop(id(watch), None)
-        if entry and self._idle_bytes + len(entry[1]) <= self._keep_bytes:
-            self._idle_bytes += len(entry[1])
-            self._idle.setdefault(len(entry[1]), []).append(entry[1])
+        if entry and self._idle_bytes + (size := len(entry[1])) <= self._keep_bytes:
+            self._idle_bytes += size
+            self._idle.setdefault(size, []).append(entry[1])
