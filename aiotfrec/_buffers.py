@@ -1,8 +1,9 @@
-"""Arrays on recycled memory. Page faults on fresh memory would cost up to half of the speed."""
+"""Recycling memory. Page faults on fresh memory would cost up to half of the speed."""
 
 import contextlib
 import math
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ._ragged import Array
 
 _SMALLEST_BYTES = 64 * 1024  # malloc recycles smaller blocks well by itself.
 _IDLE_BYTES = 32 * 1024 * 1024
+_ANCHORS, _ANCHOR_BYTES = 32, 4 * 1024 * 1024
 
 
 class BufferPool:
@@ -74,3 +76,20 @@ class BufferPool:
         if entry and self._idle_bytes + (size := len(entry[1])) <= self._keep_bytes:
             self._idle_bytes += size
             self._idle.setdefault(size, []).append(entry[1])
+
+
+class HeapAnchors:
+    """Keeps a few recent `bytes` objects alive, so that malloc recycles the memory of the others.
+
+    They cannot come from a pool. When a batch of them is dropped, glibc gives the top of its
+    heap back to the system, as far down as the last block in use, and faults it in again
+    for the next batch. The last value of a job lies at that top.
+    """
+
+    def __init__(self) -> None:
+        self._kept: deque[bytes] = deque(maxlen=_ANCHORS)
+
+    def add(self, value: bytes) -> None:
+        self._kept.append(value)
+        while sum(map(len, self._kept)) > _ANCHOR_BYTES:
+            self._kept.popleft()

@@ -1,6 +1,9 @@
+import sys
 import weakref
 
-from aiotfrec._buffers import BufferPool
+import pytest
+
+from aiotfrec._buffers import BufferPool, HeapAnchors
 
 MIB = 1 << 20
 
@@ -26,3 +29,12 @@ def test_a_full_pool_frees_as_much_as_a_new_size_needs_and_no_more():
     assert all(memory() is not None for memory in idle)
     pool.empty(7 * MIB)
     assert sum(memory() is not None for memory in idle) == 6
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1000, 32), (MIB, 4), (5 * MIB, 0)])
+def test_anchors_keep_the_latest_values_within_their_bounds(size, kept):
+    anchors, values = HeapAnchors(), [bytes(size) for _ in range(40)]
+    before = list(map(sys.getrefcount, values))
+    list(map(anchors.add, values))
+    after = list(map(sys.getrefcount, values))
+    assert [new - old for new, old in zip(after, before, strict=True)] == [0] * (40 - kept) + [1] * kept

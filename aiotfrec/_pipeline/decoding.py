@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._buffers import HeapAnchors
 from .._errors import DecodeError
 from .._format.decode import Decoder, PayloadDecoder
 from .._format.engines import Empty
@@ -65,6 +66,7 @@ class DecodeStage:
         self.outbox: FIFOQueue[Decoding] = FIFOQueue(session.limits.prefetch)
         self._job_bytes = min(_JOB_BYTES, session.limits.buffer_bytes // 16)
         self._pending: deque[Piece] = deque()
+        self._anchors = HeapAnchors()
         self._rows = 0  # pending
         self._charge = 0  # of the pending pieces
         self._row_bytes = 1.0  # of the last piece, raw or decoded, whichever is more
@@ -142,8 +144,18 @@ class DecodeStage:
     def _job_ended(self, count: int, freed: int, result: asyncio.Future[Result]) -> None:
         self._inbox.budget.release(freed)
         if not result.cancelled() and not result.exception():
-            self._decoded_row_bytes = max(sum(map(_nbytes, result.result().columns)) / count, 1.0)
+            columns = list(map(_values, result.result().columns))
+            self._decoded_row_bytes = max(
+                sum(getattr(values, "nbytes", 0) for values in columns) / count, 1.0
+            )
+            self._anchors.add(max(map(_last_bytes, columns), key=len, default=b""))
 
 
-def _nbytes(column: Any) -> int:
-    return _nbytes(column.values) if isinstance(column, Ragged) else getattr(column, "nbytes", 0)
+def _values(column: Any) -> Any:
+    return _values(column.values) if isinstance(column, Ragged) else column
+
+
+def _last_bytes(values: Any) -> bytes:
+    if isinstance(values, np.ndarray) and values.dtype.hasobject:
+        values = values.flat[-1:].tolist()
+    return values[-1] if isinstance(values, list) and values and isinstance(values[-1], bytes) else b""
