@@ -1,6 +1,5 @@
 """The decoder that needs no compiler."""
 
-import threading
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
@@ -30,7 +29,6 @@ class PortableEngine:
     def __init__(self, fields: Sequence[Field], read_lists: bool, known: Collection[Key] | None) -> None:
         self._fields, self._read_lists = fields, read_lists
         self._known = None if known is None else [{key for key, flag in known if flag == i} for i in (0, 1)]
-        self._turn = threading.Lock()  # protobuf holds the GIL, so two threads would only slow each other.
 
     def decode(self, source: Source, empty: Empty, batching: Batching | None = None) -> Outcome:
         records: list[Any] = source
@@ -39,10 +37,7 @@ class PortableEngine:
         # Messages take many times their records' bytes, so few are kept at a time: they stay in the cache.
         size = min(max(_GROUP_BYTES * len(records) // (sum(map(len, records)) or 1), 1), _GROUP_RECORDS)
         try:
-            with self._turn:
-                groups = [
-                    self._decode_group(records[at : at + size]) for at in range(0, len(records) or 1, size)
-                ]
+            groups = [self._decode_group(records[at : at + size]) for at in range(0, len(records) or 1, size)]
         except (_OddError, *PARSE_ERRORS):
             return None, bytes([ODD]) * len(records)
         columns, flags = zip(*groups, strict=True)

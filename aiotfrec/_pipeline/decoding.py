@@ -13,6 +13,7 @@ from .._format.decode import Decoder, PayloadDecoder
 from .._format.engines import Empty
 from .._format.padded import Batching
 from .._format.rows import HOLE, Rows, place_in
+from .._native import backend
 from .._options import MIB
 from .._ragged import Ragged
 from .._tasks.queues import FIFOQueue
@@ -66,6 +67,8 @@ class DecodeStage:
         self.outbox: FIFOQueue[Decoding] = FIFOQueue(session.limits.prefetch)
         self._job_bytes = min(_JOB_BYTES, session.limits.buffer_bytes // 16)
         self._pending: deque[Piece] = deque()
+        # protobuf holds the GIL: a second thread would add no speed, only a second heap to fault in.
+        self._threads = session.decoders if backend == "native" or decoder.slow else session.lone_decoder
         self._anchors = HeapAnchors()
         self._rows = 0  # pending
         self._charge = 0  # of the pending pieces
@@ -136,8 +139,7 @@ class DecodeStage:
         self._charge -= freed
         batching = Batching(min(self._batch_size - self._begun, count), min(self._batch_size, count))
         self._begun = (self._begun + count) % self._batch_size
-        session = self._session
-        result = session.decoders.submit(decode_rows, self._decoder, parts, session.arrays.empty, batching)
+        result = self._threads.submit(decode_rows, self._decoder, parts, self._session.arrays.empty, batching)
         result.add_done_callback(partial(self._job_ended, count, freed))
         return Job(epoch, count, trail, result)
 

@@ -36,6 +36,7 @@ class Session:
         self.storage = Storage(self.limits, source.storage_options, self.buffers, meter)
         self.readahead = ReadAhead(self.storage, self.limits, self.tasks, meter)
         self.decoders = DaemonPool("decode", self.limits.decoders)
+        self.lone_decoder = DaemonPool("decode", 1)  # for work that holds the GIL
         self.inflaters = DaemonPool("inflate", self.limits.decoders + 1)  # One is often between steps.
         self.transformers = DaemonPool("transform", self.limits.decoders)
         self.inflated = Budget(self.limits.buffer_bytes // 4)
@@ -57,7 +58,7 @@ class Session:
         return min(max(self.limits.buffer_bytes // 4 // max(read_bytes, 1), 1), self.limits.readers)
 
     async def aclose(self) -> None:
-        pools = [self.decoders, self.inflaters, self.transformers]
+        pools = [self.decoders, self.lone_decoder, self.inflaters, self.transformers]
         for pool in pools:
             pool.shutdown()
         self.meter.fills.clear()
