@@ -10,12 +10,15 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from .._native import backend, kernels
+from .chain import MASK_DELTA, chain_holds
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16  # header and footer
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_CHAIN_BYTES = 256 * 1024  # In less, getting the GIL back takes longer than a chain saves.
+_SEARCH_BYTES, _SEARCH_TRIES = 256 * 1024, 200  # for the first header of a chain
 # The top of a length below 2^40, except in a run of zeros, which is never a header.
 _MAYBE_HEADER = re.compile(rb"\x00\x00\x00(?!\x00\x00\x00\x00)")
 
@@ -31,7 +34,7 @@ class Stop(IntEnum):
 
 
 def mask(crc: int) -> int:
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+    return (((crc >> 15) | (crc << 17)) + MASK_DELTA) & 0xFFFFFFFF
 
 
 def _checksum(payload: bytes | memoryview) -> int:
@@ -73,8 +76,33 @@ def scan_ahead(data: memoryview, max_record_bytes: int) -> Bytes:
 
     Only the framer knows where records really start. It uses the result if the guess was right.
     """
-    found = scan(data, -1, max_record_bytes) if backend == "native" else None
+    found = scan(data, -1, max_record_bytes) if backend == "native" else _scan_chain(data, max_record_bytes)
     return Bytes(data, found if found and len(found[0]) else None)
+
+
+def _scan_chain(data: memoryview, max_record_bytes: int) -> Scan | None:
+    """Follow the lengths on trust, then verify them and the payloads at once. None if anything is wrong."""
+    if len(data) < _CHAIN_BYTES or data.readonly:
+        return None
+    position, found, room = (
+        _search_header(data[:_SEARCH_BYTES], 0, _SEARCH_TRIES),
+        [],
+        len(data) - FRAME_BYTES,
+    )
+    while 0 <= position <= room:
+        length = _HEADER.unpack_from(data, position)[0]
+        if length > max_record_bytes or position + length > room:
+            break
+        found.append(position)
+        position += length + FRAME_BYTES
+    starts = np.array(found, np.int64)
+    if not found or not chain_holds(data, found[0], _checksum_places(starts, position)):
+        return None
+    return starts, position, scan(data, position, max_record_bytes)[2]
+
+
+def _checksum_places(starts: NDArray[np.int64], end: int) -> NDArray[np.int64]:
+    return np.concatenate((starts + 8, starts[1:] - _FOOTER.size, [end - _FOOTER.size]))
 
 
 def scan(data: memoryview, position: int, max_record_bytes: int, check_payloads: bool = True) -> Scan:
@@ -104,8 +132,12 @@ def find_header(data: memoryview, position: int) -> int:
     """Return the next offset that holds a valid header with a length below 2^40, or -1."""
     if backend == "native":
         return kernels.find_header(data, position)
-    while match := _MAYBE_HEADER.search(data, position + 5):
-        position = match.start() - 5
+    return _search_header(data, position, len(data))
+
+
+def _search_header(data: memoryview, position: int, tries: int) -> int:
+    while tries and (match := _MAYBE_HEADER.search(data, position + 5)):
+        position, tries = match.start() - 5, tries - 1
         if header_length(data, position) is not None:
             return position
         position += 1
