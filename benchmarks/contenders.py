@@ -187,17 +187,15 @@ class RawReads:
                 os.preadv(job[0], [buffer], job[1])
                 buffers.put(buffer)
 
+            def ranges(path):
+                fd = os.open(path, os.O_RDONLY)
+                return [(fd, at) for at in range(0, os.fstat(fd).st_size, 1 << 20)]
+
             for _ in range(epochs):
                 for start in range(0, len(self.files), 512):
-                    fds = list(
-                        pool.map(lambda path: os.open(path, os.O_RDONLY), self.files[start : start + 512])
-                    )
-                    list(
-                        pool.map(
-                            read, [(fd, at) for fd in fds for at in range(0, os.fstat(fd).st_size, 1 << 20)]
-                        )
-                    )
-                    list(pool.map(os.close, fds))
+                    files = list(pool.map(ranges, self.files[start : start + 512]))
+                    list(pool.map(read, itertools.chain.from_iterable(files)))
+                    list(pool.map(os.close, [jobs[0][0] for jobs in files]))
 
 
 class RangedGets:

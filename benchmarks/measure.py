@@ -107,19 +107,22 @@ class Worker:
         self.process.join()
 
 
-def compare(name, workers, rounds, seconds=1.0, copies=1, watch=contextlib.nullcontext):
+def compare(name, workers, rounds, seconds=1.0, copies=1, watch=contextlib.nullcontext, prepare=lambda: None):
     """Return the medians of each worker. All that yield records must agree on them.
 
-    The workers' files hold the workload `copies` times. `watch(worker)` surrounds each run.
+    The workers' files hold the workload `copies` times. `prepare()` comes before each worker's turn, and
+    `watch(worker)` surrounds each timed run.
     """
     files = WORKLOADS[name].files() * copies
     labels = [batch["label"] for batch in aiotfrec.stream(files, LABEL, batch_size=4096)]
     records, label_sum = sum(map(len, labels)), sum(int(part.sum()) for part in labels)
     for worker in workers.values():
+        prepare()
         worker.calibrate(seconds)
     runs = {title: [] for title in workers}
     for _ in range(rounds):
         for title, worker in workers.items():
+            prepare()
             with watch(worker):
                 run = worker.run(worker.variant, worker.epochs)
             expected = records * worker.epochs, label_sum * worker.epochs

@@ -21,15 +21,18 @@ from workloads import DATA, WORKLOADS
 
 SLOW = "--latency-ms", "20", "--mbps-per-request", "100"
 # For each workload, tf.data's settings as (files interleaved, buffer).
-TF_DATA = {"blobs": [(8, None), (16, None), (16, 2 << 20)], "small-files": [(16, None), (128, None)]}
+TF_DATA = {
+    "blobs": [(8, None), (8, 2 << 20), (16, None), (16, 2 << 20)],
+    "small-files": [(16, None), (16, 2 << 20), (128, None)],
+}
 # Two passes over one name that overlap would share the page cache. So blobs gets eight sets of names.
 COPIES = {"blobs": 8, "small-files": 1}
 
 
-def report(name, workers, rounds, copies=1, watch=contextlib.nullcontext):
+def report(name, workers, rounds, **options):
     files = WORKLOADS[name].files()
     record_bytes = sum(map(os.path.getsize, files)) / aiotfrec.count(files)
-    scores = compare(name, workers, rounds, 6, copies, watch)  # Long, since a start takes many round trips.
+    scores = compare(name, workers, rounds, 6, **options)  # Long, since a start takes many round trips.
     for title, score in scores.items():
         ratio = scores["aiotfrec"].per_second / score.per_second
         print_row(name, title, f"{score.per_second * record_bytes / 1e6:.0f}", f"{ratio:.2f}")
@@ -65,7 +68,8 @@ def on_mount(mount, data, rounds):
             title = f"tf.data, {width} files at once" + (f", {buffer >> 20} MiB buffer" if buffer else "")
             workers[title] = Worker(TfData, name, files, widths=[width], buffers=[buffer])
         size = sum(map(os.path.getsize, data[name]))
-        report(name, workers, rounds, COPIES[name], partial(nothing_cached, mount, size))
+        watch = partial(nothing_cached, mount, size)
+        report(name, workers, rounds, copies=COPIES[name], watch=watch, prepare=mount.look_up_names)
 
 
 def on_s3(server, rounds):
@@ -88,6 +92,7 @@ def first_batches(mount):
     print_header("Seconds to the first shuffled batch of rank 0 of 8", "Cold index", "Warm index")
     for name in ("mnist", "blobs", "small-files"):
         for where, folder in (("disk", DATA), ("mount", mount.path)):
+            mount.look_up_names()
             with tempfile.TemporaryDirectory() as os.environ["AIOTFREC_CACHE_DIR"]:
                 cells = []
                 for _ in range(2):

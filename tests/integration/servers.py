@@ -103,6 +103,13 @@ class Mount:
     def tell(self, command):
         (self.path / ".slowfs").write_text(command + "\n")
 
+    def look_up_names(self):
+        """Do this again, as at mounting: once the kernel has forgotten names, it asks for one at a time."""
+        self.tell("fast")
+        for path in self.path.rglob("*"):
+            path.stat()
+        self.tell("slow")
+
     def counters(self):
         return json.loads((self.path / ".slowfs").read_text())
 
