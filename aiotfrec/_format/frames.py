@@ -75,6 +75,7 @@ def scan_ahead(data: memoryview, max_record_bytes: int) -> Bytes:
     """Verify records from the first thing that looks like a header, on the thread that read them.
 
     Only the framer knows where records really start. It uses the result if the guess was right.
+    No other thread may be using `data` yet.
     """
     found = scan(data, -1, max_record_bytes) if backend == "native" else _scan_chain(data, max_record_bytes)
     return Bytes(data, found if found and len(found[0]) else None)
@@ -84,11 +85,8 @@ def _scan_chain(data: memoryview, max_record_bytes: int) -> Scan | None:
     """Follow the lengths on trust, then verify them and the payloads at once. None if anything is wrong."""
     if len(data) < _CHAIN_BYTES or data.readonly:
         return None
-    position, found, room = (
-        _search_header(data[:_SEARCH_BYTES], 0, _SEARCH_TRIES),
-        [],
-        len(data) - FRAME_BYTES,
-    )
+    position = _search_header(data[:_SEARCH_BYTES], 0, _SEARCH_TRIES)
+    found, room = [], len(data) - FRAME_BYTES
     while 0 <= position <= room:
         length = _HEADER.unpack_from(data, position)[0]
         if length > max_record_bytes or position + length > room:
