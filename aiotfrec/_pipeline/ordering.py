@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from .._format.rows import Chunk, Loss, Rows
 from .._order.hashing import permutation
 from .._order.state import Position
+from .._tasks.budget import Budget
 from .._tasks.queues import FIFOQueue
-from .budget import Budget
 from .items import Mark, Piece, Raw
 from .session import Session
 from .settings import Settings

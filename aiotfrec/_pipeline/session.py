@@ -11,10 +11,10 @@ from .._options import MIB
 from .._storage.files import File
 from .._storage.listing import find_files
 from .._storage.storage import Storage
+from .._tasks.budget import Budget
 from .._tasks.coordinator import Coordinator
 from .._tasks.loop_thread import LoopThread
 from .._tasks.threads import DaemonPool
-from .budget import Budget
 from .readahead import ReadAhead
 from .settings import Source
 from .stats import Meter

@@ -57,7 +57,7 @@ class FIFOQueue(asyncio.Queue[T]):
         return self._closed
 
     def size(self) -> int:
-        return len(self._items) - (self._claimed and min(self._claimed, self._available()))
+        return len(self._items) - min(self._claimed, self._available())
 
     async def enqueue(self, item: T) -> None:
         """Add an item, waiting for room. A closed queue raises `QueueClosedError`."""

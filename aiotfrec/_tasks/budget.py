@@ -1,4 +1,4 @@
-"""A bound on bytes in flight."""
+"""A bound on what is in flight: bytes, windows or requests."""
 
 import asyncio
 
