@@ -25,6 +25,7 @@ from ._options import Limits, Shard, Shuffle
 from ._ragged import Ragged
 
 if TYPE_CHECKING:
+    from ._dataset_info import acount, ainfer_features, count, infer_features
     from ._format.encode import encode_example, encode_sequence_example
     from ._format.protos import (
         BytesList,
@@ -37,11 +38,10 @@ if TYPE_CHECKING:
         Int64List,
         SequenceExample,
     )
+    from ._io.metrics import StageStats, Stats
     from ._parse import decode_raw, parse_example, parse_sequence_example, parse_single_example
-    from ._pipeline.stats import StageStats, Stats
     from ._random_access import IndexedRecords, open_indexed
     from ._stream import Stream, records, stream
-    from ._survey import acount, ainfer_features, count, infer_features
     from ._tasks.coordinator import Coordinator
     from ._tasks.queues import FIFOQueue, RandomShuffleQueue
     from ._tasks.runner import QueueRunner
@@ -110,10 +110,10 @@ _LAZY = {
     "_format.protos": "BytesList Example Feature FeatureList FeatureLists Features FloatList "
     "Int64List SequenceExample",
     "_parse": "decode_raw parse_example parse_sequence_example parse_single_example",
-    "_pipeline.stats": "StageStats Stats",
+    "_io.metrics": "StageStats Stats",
     "_random_access": "IndexedRecords open_indexed",
     "_stream": "Stream records stream",
-    "_survey": "acount ainfer_features count infer_features",
+    "_dataset_info": "acount ainfer_features count infer_features",
     "_tasks.coordinator": "Coordinator",
     "_tasks.queues": "FIFOQueue RandomShuffleQueue",
     "_tasks.runner": "QueueRunner",

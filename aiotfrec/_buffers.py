@@ -4,6 +4,7 @@ import contextlib
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -78,12 +79,38 @@ class BufferPool:
             self._idle.setdefault(size, []).append(entry[1])
 
 
+class AllowanceExceededError(Exception):
+    """Decoding would take more than its `Allowance`, so fewer records must be decoded at a time."""
+
+
+class Allowance:
+    """Counts what one decode takes, before it is allocated, and refuses to go past `limit_bytes`."""
+
+    def __init__(self, limit_bytes: float = math.inf, empty: Callable[..., Array] = np.empty) -> None:
+        self._limit_bytes, self._empty = limit_bytes, empty
+        self.used_bytes = 0  # with a charge that was refused
+
+    def reset(self) -> None:
+        """Start anew, after all that was charged has been dropped."""
+        self.used_bytes = 0
+
+    def charge(self, size: int) -> None:
+        """Count memory that does not come from `empty`: Python objects, and copies that are made later."""
+        self.used_bytes += size
+        if self.used_bytes > self._limit_bytes:
+            raise AllowanceExceededError
+
+    def empty(self, shape: int | tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        self.charge((shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize)
+        return self._empty(shape, dtype)
+
+
 class HeapAnchors:
     """Keeps a few recent `bytes` objects alive, so that malloc recycles the memory of the others.
 
     They cannot come from a pool. When a batch of them is dropped, glibc gives the top of its
     heap back to the system, as far down as the last block in use, and faults it in again
-    for the next batch. The last value of a job lies at that top.
+    for the next batch. The last value of a decode task lies at that top.
     """
 
     def __init__(self) -> None:

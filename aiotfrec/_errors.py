@@ -78,6 +78,11 @@ def _located(problem: str, path: str | None, **fields: object) -> str:
     return f"{', '.join(place)}: {problem}" if place else problem
 
 
+def out_of_memory(error: MemoryError, place: str) -> MemoryError:
+    """Return the error with `place`, such as a file or a feature, in front of what it says."""
+    return MemoryError(f"{place}: {str(error) or 'out of memory'}")
+
+
 def missing_extra(purpose: str, package: str, extra: str) -> ImportError:
     """Return the error for an optional dependency that is not installed."""
     return ImportError(f"{purpose} needs {package}: install it, or the extra `aiotfrec[{extra}]`")

@@ -6,9 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ._cores import usable_cores
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BLOCK_BYTES = 256 * KIB  # Part of the order, and of the format of an index.
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 
 
 def whole_number(name: str, value: Any, minimum: int | None) -> int:
@@ -19,6 +21,11 @@ def whole_number(name: str, value: Any, minimum: int | None) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def check_type(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"{name} must be a {kind.__name__} or None, not {value!r}")
 
 
 def _check(options: object, **minimums: int | None) -> None:
@@ -45,7 +52,7 @@ class Limits:
     buffer_bytes: undecoded bytes in flight. A larger record is admitted alone.
     max_record_bytes: a record that claims more is an error.
     read_timeout: seconds after which one storage request is an error; None waits for ever.
-    retries: further attempts at a request that failed with an error that can pass.
+    retries: further attempts at a request that failed with a transient error.
     """
 
     readers: int = 256

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._buffers import Allowance
 from ._errors import DecodeError
 from ._features import FeatureMap, as_dtype
 from ._format.codecs import view_raw
@@ -86,8 +87,8 @@ def _parse(records: Iterable[bytes], decoder: Decoder) -> dict[str, Any]:
         raise TypeError("expected a list of records; for a single Example, use parse_single_example")
     payloads = _as_bytes(records)
     rows = max(len(payloads), 1)
-    decoded = decoder.decode(payloads, batching=Batching(rows, rows))
-    for row, error in decoded.failures.items():
+    columns, failures = decoder.decode(payloads, Allowance(), Batching(rows, rows))
+    for row, error in failures.items():
         raise DecodeError(error.problem, record=row, feature=error.feature)
-    batch: dict[str, Any] = decoder.batches(decoded.columns, [slice(0, rows)])[0]
+    batch: dict[str, Any] = decoder.batches(columns, [slice(0, rows)])[0]
     return batch

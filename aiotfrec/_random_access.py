@@ -2,72 +2,70 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import operator
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from ._buffers import Allowance
+from ._dataset.index import load_table
+from ._dataset.sample import inferred_decoder
 from ._features import FeatureMap
 from ._format.decode import Decoder, decoder_for
-from ._format.rows import Rows
+from ._format.records import RecordRefs
+from ._io.blocks import BlockRecords, open_blocks
+from ._io.context import IOContext, start_job
+from ._io.records import RecordReaders
+from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
-from ._pipeline.decoding import decode_rows
-from ._pipeline.indexing import load_table
-from ._pipeline.pipeline import inferred_decoder
-from ._pipeline.session import Session, start_job
-from ._pipeline.settings import Source, make_source
-from ._pipeline.takes import Gathering, Readers
+from ._pipeline.decode import decode_records
 from ._storage.files import File
 from ._storage.listing import Files
-from ._tasks.loop_thread import running_future, settled
+from ._tasks.notifier import running_future, settled
 
 _CLOSED = "the data set is closed"
 
 
 class _Server:
-    """Lives on the loop thread, and answers until it is cancelled."""
+    """Answers `take` requests on a loop thread, until it is cancelled."""
 
-    def __init__(self, source: Source, decoder: Decoder | None) -> None:
+    def __init__(self, spec: FileSpec, decoder: Decoder | None) -> None:
         self._decoder = decoder
         self.ready: concurrent.futures.Future[BlockTable] = running_future()
-        self._files: list[File] = []
-        self.thread = start_job(source, self._serve)
+        self.thread = start_job(spec, self._serve)
 
-    async def _serve(self, session: Session) -> None:
-        self._session, self._loop = session, asyncio.get_running_loop()
-        self._files = await session.find_files()
-        table = await load_table(session, self._files)
-        self._decoder = self._decoder or await inferred_decoder(session, self._files)
-        session.readahead.width = 1
+    async def _serve(self, io: IOContext, files: list[File]) -> None:
+        self._io, self._loop = io, asyncio.get_running_loop()
+        table, self._files = await load_table(io, files)
+        self._decoder = self._decoder or await inferred_decoder(io, self._files)
         self.ready.set_result(table)
-        await session.tasks.wait_for_stop()
+        await io.tasks.wait_for_stop()
 
     def request(self, numbers: Ints) -> concurrent.futures.Future[dict[str, Any]]:
         return asyncio.run_coroutine_threadsafe(self._take(numbers), self._loop)
 
     async def _take(self, numbers: Ints) -> dict[str, Any]:
-        session, decoder = self._session, self._decoder
+        io, decoder = self._io, self._decoder
         assert decoder
         wanted, places = np.unique(numbers, return_inverse=True)
-        reads = list(
-            Readers(session, self._files, compact=False).pair(self.ready.result().takes_of_records(wanted))
-        )
         chunks = []
-        try:
-            for take, reader in reads:
-                gathering = Gathering()
-                await gathering.add(take, reader)
-                chunks += gathering.copies()  # so that memory grows with the records, not with their blocks
-        finally:
-            for _, reader in reads:
-                reader.close()
-        result = await session.decoders.submit(decode_rows, decoder, [Rows.of(chunks)[places]], np.empty)
-        for error in result.failures.values():
+        with RecordReaders(io) as readers, contextlib.ExitStack() as opened:
+            reads, reader_for = (
+                self.ready.result().reads_of_records(wanted),
+                open_blocks(readers, self._files),
+            )
+            for read, reader in [(r, opened.enter_context(contextlib.closing(reader_for(r)))) for r in reads]:
+                block = BlockRecords()
+                await block.add(read, reader)
+                chunks += block.copies()  # so that memory grows with the records, not with their blocks
+        records = [RecordRefs.of(chunks)[places]]
+        columns, _, failures = await io.workers.decode.submit(decode_records, decoder, records, Allowance())
+        for error in failures.values():
             raise error
-        batch: dict[str, Any] = decoder.batches(result.columns, [slice(None)])[0]
+        batch: dict[str, Any] = decoder.batches(columns, [slice(None)])[0]
         return batch
 
 
@@ -78,8 +76,8 @@ class IndexedRecords:
     After a fork it starts its threads anew.
     """
 
-    def __init__(self, source: Source, decoder: Decoder | None) -> None:
-        self._source, self._decoder = source, decoder
+    def __init__(self, spec: FileSpec, decoder: Decoder | None) -> None:
+        self._spec, self._decoder = spec, decoder
         self._server: _Server | None = None
         self._closed = False
 
@@ -149,8 +147,8 @@ class IndexedRecords:
         if self._closed:
             raise RuntimeError(_CLOSED)
         if self._server is None or self._server.thread.inherited:
-            self._server = _Server(self._source, self._decoder)
-            weakref.finalize(self, self._server.thread.cancel)
+            self._server = _Server(self._spec, self._decoder)
+            self._server.thread.cancel_with(self)
         return self._server
 
 
@@ -173,5 +171,5 @@ def open_indexed(
 ) -> IndexedRecords:
     """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`."""
     return IndexedRecords(
-        make_source(files, compression, storage_options, limits), decoder_for(features, sequence_features)
+        make_spec(files, compression, storage_options, limits), decoder_for(features, sequence_features)
     )

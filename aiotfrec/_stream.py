@@ -2,57 +2,60 @@
 
 import asyncio
 import dataclasses
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from ._features import FeatureMap
 from ._format.decode import PayloadDecoder, decoder_for
-from ._options import Limits, Shard, Shuffle
-from ._pipeline.decoding import AnyDecoder
-from ._pipeline.items import Delivery, Trail
-from ._pipeline.pipeline import Pipeline
-from ._pipeline.settings import Settings, make_settings
-from ._pipeline.stats import Meter, Stats
+from ._io.metrics import Metrics, Stats
+from ._pipeline.build import Stages
+from ._pipeline.decode import AnyDecoder
+from ._pipeline.items import OutputBatch
+from ._pipeline.output import OutputQueue
+from ._pipeline.pipeline import pipeline_thread
+from ._pipeline.settings import Settings, StreamOptions, spell_out_options
+from ._pipeline.transform import Transform, UserFunction
 from ._storage.listing import Files
-from ._tasks.loop_thread import settled
+from ._tasks.notifier import running_loop
 
-_DEFAULT_LIMITS = Limits()
-_CLOSED = "the stream is closed"
+_USUAL_STAGES = Stages()
 
 
 class Stream:
     """Batches, for `async for` or plain `for`. Make one with `stream()` or `records()`.
 
-    It starts on first use, and stops at its end, on `aclose()` or `close()`, or when it is
-    no longer referenced. After `break` it continues where it was.
+    It starts on first use, and stops at its end, on `aclose()` or `close()`, or when it is no longer
+    referenced. After `break` or Ctrl-C it continues where it was. Threads may share it: each batch goes
+    to one of them.
     """
 
     def __init__(
-        self, settings: Settings, decoder: AnyDecoder | None, state: Mapping[str, Any] | None
+        self,
+        settings: Settings,
+        decoder: AnyDecoder | None,
+        state: Mapping[str, Any] | None = None,
+        transform: Callable[..., Any] | None = None,
+        stages: Stages = _USUAL_STAGES,
     ) -> None:
-        self._settings, self._decoder = settings, decoder
-        self._start = settings.start(state)
-        self._meter = Meter()
-        self._pipeline: Pipeline | None = None
-        # The last batch received: epoch, step, trail and end. One tuple, so it changes in one step.
-        self._last: tuple[int | None, int | None, Trail | None, int] = (
-            self._start.epoch,
-            self._start.step,
-            None,
-            0,
+        self._settings = settings
+        self._function = None if transform is None else UserFunction(transform)
+        self._transform = Transform(self._function) if self._function else None
+        self._output, self._metrics = OutputQueue(settings.start(state)), Metrics()
+        self._thread = pipeline_thread(
+            settings, stages, decoder, self._transform, self._output, self._metrics
         )
+        self._thread.cancel_with(self)
         self._closed = self._finished = False
 
     @property
     def epoch(self) -> int | None:
         """The epoch of the last batch received."""
-        return self._last[0]
+        return (self._output.last or self._output.state).epoch
 
     @property
     def step(self) -> int | None:
         """The number of the last batch received, from 0, across epochs and resumes."""
-        return self._last[1]
+        return (self._output.last or self._output.state).step
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position just after the last batch you received, ready for JSON.
@@ -60,14 +63,14 @@ class Stream:
         Pass it as `state=` to get exactly the batches that would have followed. A batch that
         was only prefetched does not count. It does no I/O, and still works after closing.
         """
-        state = self._pipeline.state if self._pipeline else self._start
-        epoch, step, trail, end = self._last
-        position = trail.position(end) if trail else state.position
-        return dataclasses.replace(state, position=position, epoch=epoch, step=step).to_dict()
+        last, state = self._output.last, self._output.state
+        if last:
+            state = dataclasses.replace(state, position=last.after(), epoch=last.epoch, step=last.step)
+        return state.to_dict()
 
     def stats(self) -> Stats:
         """Return what the stream has done so far, and what holds it back."""
-        return self._meter.snapshot()
+        return self._metrics.snapshot(self._output.last.records if self._output.last else 0)
 
     def __bool__(self) -> bool:
         return True
@@ -75,8 +78,15 @@ class Stream:
     def __len__(self) -> int:
         """Return this rank's batches for the whole run. It waits for the index, unless `async with` has."""
         self._settings.require_length()
-        pipeline = self._pipeline if self._pipeline and self._pipeline.planned.done() else self._running()
-        return self._settings.run_length(pipeline.thread.wait_for(pipeline.planned, _CLOSED), self._start)
+        output = self._output
+        if not output.begun:
+            self._start()
+            output.changed.block_until(lambda: output.begun or output.closed)
+        if not output.begun:
+            self._thread.stop()
+            raise self._ending(RuntimeError)
+        assert output.state.records is not None
+        return self._settings.run_length(output.state.records, output.state)
 
     def __aiter__(self) -> Self:
         return self.__iter__()
@@ -88,47 +98,52 @@ class Stream:
         return self
 
     async def __anext__(self) -> Any:
-        pipeline = self._running()
-        if self._settings.transform:
-            pipeline.caller.bind(asyncio.get_running_loop())
+        loop = running_loop()
+        self._start()
+        if self._transform:
+            self._transform.caller.bind(loop)
         # Before taking a batch, never after: a cancellation here must lose nothing.
         await asyncio.sleep(0)
-        while (delivery := self._take(pipeline)) is None:
-            if pipeline.handoff.ended and not pipeline.handoff.deliveries:
-                await self._astop(pipeline)
-                raise self._ending(pipeline) or StopAsyncIteration
-            with self._meter.waits["deliver"]:
-                await pipeline.handoff.await_()
-        return delivery.batch
+        while (batch := self._take()) is None:
+            if self._output.drained:
+                await self._astop()
+                raise self._ending(StopAsyncIteration)
+            with self._metrics.waits["deliver"]:
+                await self._output.changed.until(self._output.can_take)
+        return batch.value
 
     def __next__(self) -> Any:
-        pipeline = self._running()
-        if self._settings.transform:
-            pipeline.caller.bind(None)
-        while (delivery := self._take(pipeline)) is None:
-            if pipeline.handoff.ended and not pipeline.handoff.deliveries:
-                pipeline.thread.stop()
-                raise self._ending(pipeline) or StopIteration
-            with self._meter.waits["deliver"]:
-                pipeline.handoff.wait()
-        return delivery.batch
+        self._start()
+        if self._transform:
+            self._transform.caller.bind(None)
+        while (batch := self._take()) is None:
+            if self._output.drained:
+                self._thread.stop()
+                raise self._ending(StopIteration)
+            with self._metrics.waits["deliver"]:
+                self._output.changed.block_until(self._output.can_take)
+        return batch.value
 
     async def aclose(self) -> None:
         """Stop the stream and wait for its threads; for one that is stuck, under a second."""
-        if pipeline := self._mark_closed():
-            await self._astop(pipeline)
+        self._mark_closed()
+        await self._astop()
 
     def close(self) -> None:
         """Like `aclose`, for plain code."""
-        if pipeline := self._mark_closed():
-            pipeline.thread.stop()
+        self._mark_closed()
+        self._thread.stop()
 
     async def __aenter__(self) -> Self:
-        pipeline = self._running()
+        running_loop()
+        self._start()
         if self._settings.indexed:
+            output = self._output
             try:
-                await settled(pipeline.planned, pipeline.thread.done)
-                pipeline.thread.wait_for(pipeline.planned, _CLOSED)
+                await output.changed.until(lambda: output.begun or output.closed)
+                if not output.begun:
+                    await self._astop()
+                    raise self._ending(RuntimeError)
             except BaseException:
                 await self.aclose()
                 raise
@@ -138,7 +153,7 @@ class Stream:
         await self.aclose()
 
     def __enter__(self) -> Self:
-        self._running()
+        self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -148,78 +163,51 @@ class Stream:
         raise TypeError("a Stream cannot be pickled or copied; save state_dict(), and make a new one from it")
 
     def _check_usable(self) -> None:
-        if self._pipeline and self._pipeline.thread.inherited:
+        if self._thread.inherited:
             raise RuntimeError(
                 "the stream was started before a fork, and its threads stayed behind; make a new one"
             )
         if self._closed:
-            raise RuntimeError(_CLOSED)
+            raise RuntimeError("the stream is closed")
 
-    def _running(self) -> Pipeline:
+    def _start(self) -> None:
         self._check_usable()
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._settings, self._decoder, self._start, self._meter)
-            weakref.finalize(self, self._pipeline.cancel)
-        return self._pipeline
+        self._thread.start()
 
-    def _take(self, pipeline: Pipeline) -> Delivery | None:
-        try:
-            delivery = pipeline.handoff.deliveries.popleft()
-        except IndexError:
-            return None
-        _, step, trail, _ = self._last
-        self._last = delivery.epoch, 0 if step is None else step + 1, delivery.trail, delivery.end
-        self._meter.records += delivery.count
-        if trail is None:
-            self._meter.note_first_batch()
-        if delivery.taken:
-            delivery.taken()
-        return delivery
+    def _take(self) -> OutputBatch | None:
+        """Whoever gets a batch from this must return it without making a call; see `OutputQueue.take`."""
+        if self._output.last is None:
+            self._metrics.note_first_batch()
+        return self._output.take()
 
-    def _ending(self, pipeline: Pipeline) -> BaseException | None:
-        """Return the error that the stream ended with, if any."""
-        self._meter.note_end()
+    def _ending(self, clean_end: type[Exception]) -> BaseException:
+        """Return what to raise now that no batch is left."""
+        self._metrics.note_end()
         self._check_usable()
-        self._finished = pipeline.handoff.error is None
-        return pipeline.handoff.error
+        if self._output.failed:
+            return self._output.take_error(pipeline_ended=self._thread.done.done())
+        self._finished = True
+        return clean_end()
 
-    def _mark_closed(self) -> Pipeline | None:
+    def _mark_closed(self) -> None:
         self._closed = True
-        self._meter.note_end()
-        if pipeline := self._pipeline:
-            if pipeline.thread.inherited:
-                return None
-            pipeline.handoff.end()
-            pipeline.handoff.deliveries.clear()
-            pipeline.cancel()
-        return pipeline
+        self._metrics.note_end()
+        if not self._thread.inherited:
+            self._output.discard()
 
-    @staticmethod
-    async def _astop(pipeline: Pipeline) -> None:
-        await pipeline.thread.astop()
-        await pipeline.caller.wait()
+    async def _astop(self) -> None:
+        await self._thread.astop()
+        if self._transform:
+            await self._transform.caller.wait_for_cancelled()
 
 
+@spell_out_options
 def stream(
     files: Files,
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
-    batch_size: int = 32,
-    epochs: int | None = 1,
-    first_epoch: int = 0,
-    steps: int | None = None,
-    drop_remainder: bool = False,
-    shuffle: bool | Shuffle = False,
-    shard: Shard | None = None,
-    indexed: bool | None = None,
-    subset: slice | None = None,
-    state: Mapping[str, Any] | None = None,
-    transform: Callable[..., Any] | None = None,
-    compression: str = "auto",
-    on_corrupt: str = "raise",
-    storage_options: Mapping[str, Any] | None = None,
-    limits: Limits = _DEFAULT_LIMITS,
+    **options: Unpack[StreamOptions],
 ) -> Stream:
     """Stream the Examples in TFRecord files as batches: dicts of numpy arrays.
 
@@ -241,32 +229,11 @@ def stream(
     storage_options: for fsspec.
     limits: threads, memory, timeouts and retries.
     """
-    options = dict(locals())
-    decoder = decoder_for(options.pop("features"), options.pop("sequence_features"))
-    del options["state"]
-    return Stream(make_settings(**options), decoder, state)
+    decoder = decoder_for(features, sequence_features)
+    return Stream(Settings(files, options), decoder, options.get("state"), options.get("transform"))
 
 
-def records(
-    files: Files,
-    *,
-    batch_size: int = 32,
-    epochs: int | None = 1,
-    first_epoch: int = 0,
-    steps: int | None = None,
-    drop_remainder: bool = False,
-    shuffle: bool | Shuffle = False,
-    shard: Shard | None = None,
-    indexed: bool | None = None,
-    subset: slice | None = None,
-    state: Mapping[str, Any] | None = None,
-    transform: Callable[..., Any] | None = None,
-    compression: str = "auto",
-    on_corrupt: str = "raise",
-    storage_options: Mapping[str, Any] | None = None,
-    limits: Limits = _DEFAULT_LIMITS,
-) -> Stream:
+@spell_out_options
+def records(files: Files, **options: Unpack[StreamOptions]) -> Stream:
     """Stream payloads of any kind. Each batch is a `list[bytes]`; the options are those of `stream`."""
-    options = dict(locals())
-    del options["state"]
-    return Stream(make_settings(**options), PayloadDecoder(), state)
+    return Stream(Settings(files, options), PayloadDecoder(), options.get("state"), options.get("transform"))

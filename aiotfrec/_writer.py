@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 from ._format.encode import as_payload
 from ._format.frames import frame
 from ._options import MIB
+from ._storage.batched_calls import on_thread
 from ._storage.listing import PathLike
 from ._storage.record_file import RecordFile, ShardSet, writing_compression
-from ._storage.trips import on_thread
 from ._tasks.threads import DaemonPool
 
 T = TypeVar("T")

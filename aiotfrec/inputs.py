@@ -5,7 +5,6 @@ import os
 import random
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,10 +13,14 @@ import numpy as np
 from ._errors import OutOfRangeError
 from ._format.decode import PayloadDecoder
 from ._format.frames import FRAME_BYTES
+from ._io.context import IOContext, list_files
+from ._io.spec import FileSpec
 from ._options import Limits, whole_number
-from ._pipeline.settings import Settings, make_source
+from ._pipeline.build import Stages
+from ._pipeline.settings import Settings, StreamOptions
+from ._pipeline.skip import end_epoch_before_error
 from ._ragged import object_array
-from ._storage.files import public
+from ._storage.files import File, public
 from ._stream import Stream
 from ._tasks.coordinator import Coordinator, current_coordinator
 from ._tasks.queues import FIFOQueue, RandomShuffleQueue
@@ -63,6 +66,17 @@ def string_input_producer(
     return queue
 
 
+async def _the_one_file(io: IOContext, spec: FileSpec) -> list[File]:
+    """Refuse a name that stands for several files, since the keys would be wrong."""
+    files, name = await list_files(io, spec), public(spec.patterns[0])
+    if [file.path for file in files] != [name]:
+        raise ValueError(f"{name} is a folder or a pattern, not one file's name")
+    return files
+
+
+_READER_STAGES = Stages(list_files=_the_one_file, before_batching=[end_epoch_before_error])
+
+
 class TFRecordReader:
     """Reads the files whose names come from a queue. A record's key is "path:offset".
 
@@ -73,7 +87,13 @@ class TFRecordReader:
     def __init__(
         self, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._source = make_source("-", compression, storage_options, _READER_LIMITS)
+        self._options: StreamOptions = {
+            "batch_size": 256,
+            "compression": compression,
+            "storage_options": storage_options,
+            "limits": _READER_LIMITS,
+        }
+        Settings("-", self._options)  # A mistake should show here, and not at the first read.
         self._name: str | None = None  # of the file being read
         self._shown = ""  # in keys
         self._stream: Stream | None = None
@@ -115,9 +135,8 @@ class TFRecordReader:
 
     async def _fetch(self, name: str) -> None:
         if self._stream is None:
-            source = replace(self._source, patterns=(name,))
-            settings = Settings(source, batch_size=256, short_batch_before_error=True, single_file=True)
-            self._stream = Stream(settings, PayloadDecoder(), self._state)
+            settings = Settings(name, self._options)
+            self._stream = Stream(settings, PayloadDecoder(), self._state, stages=_READER_STAGES)
             if coordinator := current_coordinator():
                 self._undo = coordinator._call_on_exit(self.aclose)
         if (records := await anext(self._stream, None)) is None:

@@ -10,25 +10,31 @@ from typing import Any
 
 import numpy as np
 
+from ._buffers import Allowance
+from ._dataset.index import load_indexes
+from ._dataset.sample import infer_schema
 from ._errors import missing_extra
 from ._features import FeatureMap
 from ._format.decode import Decoded, Decoder, decoder_for
 from ._format.engines import Empty
 from ._format.index import FileIndex
 from ._format.padded import Batching
+from ._io.context import IOContext, start_job
+from ._io.decompress import with_compression
+from ._io.records import RecordReaders
+from ._io.spec import FileSpec, make_spec
 from ._options import MIB, Limits
 from ._order.state import fingerprint
-from ._pipeline.content import detect
-from ._pipeline.indexing import load_indexes
-from ._pipeline.reader import RunReader
-from ._pipeline.sampling import infer_schema
-from ._pipeline.session import Session, start_job
-from ._pipeline.settings import Settings, Source, make_source
+from ._pipeline.build import Stages
+from ._pipeline.file_order import send_file
+from ._pipeline.items import EpochEnd, Raw
+from ._pipeline.plan import Plan
+from ._pipeline.settings import Settings
 from ._ragged import Ragged, splits_of
 from ._storage.files import File, public
 from ._storage.listing import Files
 from ._stream import Stream
-from ._tasks.parallel import map_parallel
+from ._tasks.channel import Channel
 
 try:
     import pyarrow as pa
@@ -82,16 +88,18 @@ class _Part:
     address: str
     name: str
     file_size: int
-    span: tuple[int, int, int] | None = None
+    extent: tuple[int, int, int] | None = None
 
     @property
     def size(self) -> int:
-        return self.span[2] - self.span[0] if self.span else self.file_size
+        return self.extent[2] - self.extent[0] if self.extent else self.file_size
 
 
 @dataclass(frozen=True)
 class _Recipe:
-    source: Source
+    """What every read task needs besides its parts. It travels to Ray's workers."""
+
+    spec: FileSpec
     features: tuple[FeatureMap | None, FeatureMap | None]
     inferred: bool
     batch_size: int
@@ -110,8 +118,10 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
-        source = make_source(files, limits=limits or _TASK_LIMITS, **options)
-        self._recipe, self._files = start_job(source, partial(_survey, features, sequence_features)).result()
+        spec = make_spec(files, limits=limits or _TASK_LIMITS, **options)
+        self._recipe, self._files = start_job(
+            spec, partial(_inspect, spec, features, sequence_features)
+        ).result()
 
     def get_name(self) -> str:
         return "TFRecords"
@@ -123,8 +133,8 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         task_bytes = max(self.estimate_inmemory_data_size() // max(parallelism, 1), 1)
         part_bytes = max(task_bytes, _SMALLEST_PART_BYTES)
         large = [part for part in self._files if part.size >= 2 * part_bytes]
-        source = replace(self._recipe.source, patterns=tuple(part.address for part in large))
-        indexes = start_job(source, _indexes_of_plain_files).result() if large else {}
+        spec = replace(self._recipe.spec, patterns=tuple(part.address for part in large))
+        indexes = start_job(spec, partial(_indexes_of_plain_files, spec.skip)).result() if large else {}
         parts = [
             piece for part in self._files for piece in _split(part, indexes.get(part.address), part_bytes)
         ]
@@ -145,33 +155,34 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         ]
 
 
-async def _survey(
-    features: FeatureMap | None, sequence_features: FeatureMap | None, session: Session
+async def _inspect(
+    spec: FileSpec,
+    features: FeatureMap | None,
+    sequence_features: FeatureMap | None,
+    io: IOContext,
+    files: list[File],
 ) -> tuple[_Recipe, list[_Part]]:
     decoder = decoder_for(features, sequence_features)
-    files = await session.find_files()
     if decoder is None:
-        schema = await infer_schema(session, files, streaming=True)
+        schema = await infer_schema(io, files, spec.skip, streaming=True)
         features, sequence_features = schema.features, schema.sequence_features or None
-    rows = _TABLE_BYTES // await _record_bytes(session, max(files, key=lambda file: file.size))
+    rows = _TABLE_BYTES // await _record_bytes(io, max(files, key=lambda file: file.size), spec.skip)
     batch_size = min(max(rows, 1), 64 if decoder and decoder.slow else 1 << 16)
-    recipe = _Recipe(session.source, (features, sequence_features), decoder is None, batch_size)
+    recipe = _Recipe(spec, (features, sequence_features), decoder is None, batch_size)
     return recipe, [_Part(file.address, file.name, file.size) for file in files]
 
 
-async def _record_bytes(session: Session, file: File) -> int:
+async def _record_bytes(io: IOContext, file: File, skip: bool) -> int:
     """Estimate the size of a record."""
-    with contextlib.closing(RunReader(session, file)) as reader:
+    with RecordReaders(io) as readers, contextlib.closing(readers.open(file, skip=skip)) as reader:
         while reader.offset < MIB and await reader.next(MIB):
             pass
         return math.ceil(reader.offset / reader.record) if reader.record else MIB
 
 
-async def _indexes_of_plain_files(session: Session) -> dict[str, FileIndex]:
-    files = await session.find_files()
-    await map_parallel(partial(detect, session), files, session.limits.readers)
-    plain = [file for file in files if file.compression == "none"]
-    return dict(zip((file.address for file in plain), await load_indexes(session, plain), strict=True))
+async def _indexes_of_plain_files(skip: bool, io: IOContext, files: list[File]) -> dict[str, FileIndex]:
+    plain = [file for file in await with_compression(io, files) if file.compression == "none"]
+    return dict(zip((file.address for file in plain), await load_indexes(io, plain, skip), strict=True))
 
 
 def _split(part: _Part, index: FileIndex | None, part_bytes: int) -> list[_Part]:
@@ -180,29 +191,49 @@ def _split(part: _Part, index: FileIndex | None, part_bytes: int) -> list[_Part]
     coarse = index.coarsened(-(-part.size // (part.size // part_bytes)))
     offsets, records = coarse.offsets.tolist(), splits_of(coarse.counts).tolist()
     return [
-        replace(part, span=span) for span in zip(offsets, records, [*offsets[1:], index.end], strict=False)
+        replace(part, extent=extent)
+        for extent in zip(offsets, records, [*offsets[1:], index.end], strict=False)
     ]
 
 
 def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
     decoder = _ArrowDecoder(*recipe.features, inferred=recipe.inferred)
-    for span, some in groupby(parts, key=lambda part: part.span and (part.address, part.span)):
+    for extent, some in groupby(parts, key=lambda part: part.extent and (part.address, part.extent)):
         group = list(some)
-        for run in [[part] for part in group] if span else [group]:
-            compression = "none" if span else recipe.source.compression
-            source = replace(
-                recipe.source, patterns=tuple(part.address for part in run), compression=compression
+        for run in [[part] for part in group] if extent else [group]:
+            spec = recipe.spec
+            settings = Settings(
+                [part.address for part in run],
+                {
+                    "batch_size": recipe.batch_size,
+                    "compression": "none" if extent else spec.compression,
+                    "on_corrupt": "skip" if spec.skip else "raise",
+                    "storage_options": spec.storage_options,
+                    "limits": spec.limits,
+                },
             )
-            settings = Settings(source, recipe.batch_size, span=run[0].span)
+            stages = Stages(source=partial(_read_extent, run[0].extent)) if run[0].extent else Stages()
             # The state makes sure that a task, or its retry, reads the files that were planned with.
             files = fingerprint([part.name for part in run], [part.file_size for part in run])
-            with Stream(settings, decoder, replace(settings.start(None), files=files).to_dict()) as tables:
+            state = replace(settings.start(None), files=files).to_dict()
+            with Stream(settings, decoder, state, stages=stages) as tables:
                 yield from tables
 
 
+async def _read_extent(
+    extent: tuple[int, int, int], outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan
+) -> None:
+    """The source stage for a part of one file."""
+    with RecordReaders(io) as readers:
+        await send_file(outbox, io, 0, 0, readers.open(plan.files[0], *extent, skip=settings.spec.skip))
+    await outbox.put(EpochEnd(0, whole=True))
+
+
 class _ArrowDecoder(Decoder):
-    def decode(self, source: Any, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
-        return super().decode(source, empty)  # Arrow's lists need no padding.
+    """A decoder whose batches are Arrow tables."""
+
+    def decode(self, source: Any, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+        return super().decode(source, allowance)  # Arrow's lists need no padding.
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [pa.table(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]

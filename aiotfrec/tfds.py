@@ -5,19 +5,20 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Unpack
 
+from ._dataset.sample import infer_schema
 from ._errors import logger
 from ._format.decode import Decoder
 from ._format.tfds_layout import Batch, Json, Leaf, Unknown, leaves
-from ._pipeline.sampling import infer_schema
-from ._pipeline.session import Session, start_job
-from ._pipeline.settings import make_settings, make_source
+from ._io.context import IOContext, io_thread, list_files
+from ._io.spec import FileSpec, make_spec
+from ._pipeline.settings import Settings, StreamOptions
 from ._storage.files import public
-from ._storage.listing import PathLike, find_files
+from ._storage.listing import PathLike
 from ._stream import Stream
 
 __all__ = ["TFDSStream", "label_names", "stream"]
@@ -34,27 +35,28 @@ class TFDSStream(Stream):
 
 @dataclass
 class _Prepared:
+    """What the metadata says of one split."""
+
     files: list[str]
     subset: slice | None
     leaves: list[Leaf]
     label_names: dict[str, list[str]]
 
 
-def stream(folder: PathLike, split: str = "train", **options: Any) -> TFDSStream:
+def stream(folder: PathLike, split: str = "train", **options: Unpack[StreamOptions]) -> TFDSStream:
     """Stream one split of the folder that holds `dataset_info.json`, with the options of `aiotfrec.stream`.
 
     `split` is a name, names joined by "+", or a slice such as "train[:80%]" or "train[100:]".
     The call reads the metadata before it returns.
     """
-    state = options.pop("state", None)
-    settings = make_settings(folder, **options)
-    prepared = start_job(settings.source, partial(_prepare, split)).result()
+    spec = Settings(folder, options).spec
+    prepared = io_thread(spec, partial(_prepare, spec, split)).start().result()
     if prepared.subset:
-        if settings.subset:
+        if options.get("subset"):
             raise ValueError("give a sliced split or subset, not both")
         options["subset"] = prepared.subset
-    settings = make_settings(prepared.files, **options)
-    result = TFDSStream(settings, _NestingDecoder(prepared.leaves), state)
+    settings, decoder = Settings(prepared.files, options), _NestingDecoder(prepared.leaves)
+    result = TFDSStream(settings, decoder, options.get("state"), options.get("transform"))
     result.label_names = prepared.label_names
     return result
 
@@ -64,13 +66,18 @@ def label_names(
 ) -> dict[str, list[str]]:
     """Return the names of each label that has them, by its key."""
 
-    async def job(session: Session) -> dict[str, list[str]]:
-        return await _label_names(session, list(leaves(await _json(session, "features.json") or {})))
+    spec = make_spec(folder, storage_options=storage_options)
+    root = spec.patterns[0]
 
-    return start_job(make_source(folder, storage_options=storage_options), job).result()
+    async def job(io: IOContext) -> dict[str, list[str]]:
+        return await _label_names(io, root, list(leaves(await _json(io, root, "features.json") or {})))
+
+    return io_thread(spec, job).start().result()
 
 
 class _NestingDecoder(Decoder):
+    """Decodes the flat features, and builds TFDS's nested dicts from each batch."""
+
     def __init__(self, parts: list[Leaf]) -> None:
         super().__init__({name: feature for leaf in parts for name, feature in leaf.features.items()})
         self._leaves = parts
@@ -88,49 +95,47 @@ class _NestingDecoder(Decoder):
         return batch
 
 
-def _inside(session: Session, name: str) -> str:
-    return os.path.join(session.source.patterns[0], name)
-
-
-async def _text(session: Session, name: str) -> str | None:
-    (file,) = await session.storage.stat([_inside(session, name)])
+async def _text(io: IOContext, root: str, name: str) -> str | None:
+    (file,) = await io.storage.stat([os.path.join(root, name)])
     if file is None:
         return None
-    data = bytes((await session.storage.read(file, 0, file.size)).data) if file.size else b""
+    data = bytes((await io.storage.read(file, 0, file.size)).data) if file.size else b""
     try:
         return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file.path} is not UTF-8 text: {error}") from None
 
 
-async def _json(session: Session, name: str) -> Json | None:
-    if (text := await _text(session, name)) is None:
+async def _json(io: IOContext, root: str, name: str) -> Json | None:
+    if (text := await _text(io, root, name)) is None:
         return None
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{public(_inside(session, name))} is not a JSON object: {error}") from None
+        raise ValueError(f"{public(os.path.join(root, name))} is not a JSON object: {error}") from None
 
 
-async def _prepare(split: str, session: Session) -> _Prepared:
-    folder = public(session.source.patterns[0])
-    if (info := await _json(session, "dataset_info.json")) is None:
+async def _prepare(spec: FileSpec, split: str, io: IOContext) -> _Prepared:
+    root = spec.patterns[0]
+    folder = public(root)
+    if (info := await _json(io, root, "dataset_info.json")) is None:
         problem = "No dataset_info.json; give the folder of one version, such as mnist/3.0.1"
         raise FileNotFoundError(errno.ENOENT, problem, folder)
-    description = await _json(session, "features.json")
+    description = await _json(io, root, "features.json")
     try:
         names, subset = _split_files(info, split)
         parts = list(leaves(description)) if description else [Unknown((), "no features.json")]
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"the metadata in {folder} is not as TFDS writes it: {error!r}") from None
-    files = [_inside(session, name) for name in names]
+    files = [os.path.join(root, name) for name in names]
     known = [part for part in parts if isinstance(part, Leaf)]
     if unknown := [part for part in parts if isinstance(part, Unknown)]:
-        stored = await infer_schema(session, await find_files(session.storage, files), streaming=True)
+        found = await list_files(io, replace(spec, patterns=tuple(files)))
+        stored = await infer_schema(io, found, spec.skip, streaming=True)
         known += [leaf for part in unknown for leaf in _as_stored(part, stored.features)]
     if any(not leaf.path for leaf in known):
         raise ValueError(f"the features in {folder} are not a dict; read the files with aiotfrec.stream")
-    return _Prepared(files, subset, known, await _label_names(session, parts))
+    return _Prepared(files, subset, known, await _label_names(io, root, parts))
 
 
 def _as_stored(part: Unknown, stored: dict[str, Any]) -> list[Leaf]:
@@ -149,11 +154,11 @@ def _as_stored(part: Unknown, stored: dict[str, Any]) -> list[Leaf]:
     ]
 
 
-async def _label_names(session: Session, parts: Sequence[Leaf | Unknown]) -> dict[str, list[str]]:
+async def _label_names(io: IOContext, root: str, parts: Sequence[Leaf | Unknown]) -> dict[str, list[str]]:
     names = {}
     for part in parts:
         stem = "-".join(name.replace("/", ".") for name in part.path)
-        if isinstance(part, Leaf) and part.is_label and (text := await _text(session, f"{stem}.labels.txt")):
+        if isinstance(part, Leaf) and part.is_label and (text := await _text(io, root, f"{stem}.labels.txt")):
             names["/".join(part.path)] = [line.strip() for line in re.split("[\r\n]", text) if line.strip()]
     return names
 

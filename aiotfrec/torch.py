@@ -1,20 +1,23 @@
 """A PyTorch `IterableDataset` of ready batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from ._dataset.index import count_records
 from ._errors import missing_extra
 from ._features import FeatureMap
 from ._format.decode import decoder_for
+from ._io.context import start_job
 from ._options import Shard, whole_number
 from ._order.shares import cut
 from ._order.state import Position, State, load_state
-from ._pipeline.indexing import count_records
-from ._pipeline.session import start_job
-from ._pipeline.settings import Settings, make_settings
+from ._pipeline.block_order import read_blocks
+from ._pipeline.build import Stages
+from ._pipeline.settings import DatasetOptions, Settings
 from ._storage.listing import Files
 from ._stream import Stream
 
@@ -48,14 +51,17 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
         shard: Shard | Literal["auto"] | None = "auto",
         indexed: bool | None = None,
         state: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[DatasetOptions],
     ) -> None:
         super().__init__()
         decoder_for(features, sequence_features)  # A mistake should show here, and not in a worker.
         self._features = features, sequence_features
         self._finds_shard = shard == "auto"
         given = None if shard == "auto" else shard
-        self._settings = make_settings(files, shard=given, indexed=indexed is None or indexed, **options)
+        self._settings = Settings(
+            files, {**options, "shard": given, "indexed": indexed is None or indexed, "state": None}
+        )
+        self._transform = options.get("transform")
         self._shared = torch.tensor(
             [-1, 0], device="cpu"
         ).share_memory_()  # Persistent workers see it change.
@@ -104,9 +110,7 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
         # A spawned worker has no process group, so the rank must be found before it leaves.
         found = torch.distributed.is_available() and torch.distributed.is_initialized()
         fixed = (
-            {"_settings": replace(self._settings, shard=self._shard()), "_finds_shard": False}
-            if found
-            else {}
+            {"_settings": self._settings.replace(shard=self._shard()), "_finds_shard": False} if found else {}
         )
         return vars(self) | fixed | {"_pass": None}
 
@@ -119,15 +123,15 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
 
     def _current_settings(self) -> Settings:
         epoch = int(self._shared[_EPOCH])
-        return replace(
-            self._settings,
+        return self._settings.replace(
             shard=self._shard(),
             first_epoch=self._settings.first_epoch if epoch < 0 else epoch,
         )
 
     def _count(self) -> int:
         if self._records is None:
-            self._records = start_job(self._settings.source, count_records).result()
+            spec = self._settings.spec
+            self._records = start_job(spec, partial(count_records, skip=spec.skip)).result()
         return self._records
 
     def _next_pass(self) -> "_Pass":
@@ -148,8 +152,10 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
                 f"the state is for [worker, num_workers, world size, batch_size] = {extra['layout']}, "
                 f"not {layout}; to resume on another world size or batch size, save with num_workers=0"
             )
-        settings = replace(settings, first_epoch=began)
-        return _Pass(settings, settings.start(saved), number, workers, layout, extra.get("taken", 0))
+        settings = settings.replace(first_epoch=began)
+        return _Pass(
+            settings, self._transform, settings.start(saved), number, workers, layout, extra.get("taken", 0)
+        )
 
 
 @dataclass
@@ -157,6 +163,7 @@ class _Pass:
     """One iteration over the data set, in one process."""
 
     settings: Settings
+    transform: Callable[..., Any] | None
     start: State  # with workers, the rank's state at the start of the current epoch
     worker: int
     workers: int
@@ -171,7 +178,9 @@ class _Pass:
         return (self.stream.state_dict() if self.stream else self.start.to_dict()) | {"dataset": extra}
 
     def alone(self, features: tuple[Any, Any]) -> Iterator[Any]:
-        with Stream(self.settings, decoder_for(*features), self.start.to_dict()) as self.stream:
+        with Stream(
+            self.settings, decoder_for(*features), self.start.to_dict(), self.transform
+        ) as self.stream:
             yield from self.stream
 
     def shared(self, features: tuple[Any, Any], records: int) -> Iterator[Any]:
@@ -188,8 +197,11 @@ class _Pass:
                 count = min(count, settings.steps - before)
             # DataLoader asks the workers in turn, so the longer parts go to those whose turn is next.
             part = cut(count, self.workers, (self.worker - before) % self.workers, even=False)[self.taken :]
-            one_epoch = replace(settings, first_epoch=position.epoch, epochs=1, steps=None, batches=part)
-            with Stream(one_epoch, decoder_for(*features), self.start.to_dict()) as stream:
+            one_epoch = settings.replace(first_epoch=position.epoch, epochs=1, steps=None)
+            stages = Stages(source=partial(read_blocks, batches=part))
+            with Stream(
+                one_epoch, decoder_for(*features), self.start.to_dict(), self.transform, stages
+            ) as stream:
                 for batch in stream:
                     if self.start.files is None:
                         self.start = replace(self.start, files=stream.state_dict()["files"], records=records)

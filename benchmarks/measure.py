@@ -6,13 +6,15 @@ import multiprocessing
 import os
 import re
 import statistics
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiotfrec
 
-from workloads import LABEL, WORKLOADS
+from workloads import LABEL, ROOT, WORKLOADS
 
 ONLY_BYTES = ("limit", "64 raw reads", "ranged GETs")  # These yield no records.
 
@@ -74,13 +76,32 @@ def serve(connection, kind, name, files, options):
         connection.send(timed(contender, *request, baseline))
 
 
+@contextlib.contextmanager
+def importing_from(commit):
+    """Have the processes that are spawned in the block import aiotfrec as it was at a commit."""
+    if commit is None:
+        yield
+        return
+    if not (folder := ROOT / "build/commits" / commit).exists():
+        source = f"git+file://{ROOT}@{commit}"
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, source], check=True
+        )
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
 class Worker:
-    def __init__(self, kind, name, files, backend="", **options):
+    def __init__(self, kind, name, files, backend="", commit=None, **options):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         os.environ.update(AIOTFREC_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
         self.process = context.Process(target=serve, args=(theirs, kind, name, files, options), daemon=True)
-        self.process.start()
+        with importing_from(commit):
+            self.process.start()
         theirs.close()
         self.variants = self.connection.recv()
 

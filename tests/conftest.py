@@ -15,4 +15,4 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("aiotfrec._storage.attempts._FIRST_DELAY_SECONDS", 1e-4)
+    monkeypatch.setattr("aiotfrec._storage.retry._FIRST_DELAY_SECONDS", 1e-4)

@@ -13,7 +13,7 @@ from PIL import Image
 import aiotfrec
 from aiotfrec import encode_example, encode_sequence_example
 from aiotfrec._cli import _run
-from aiotfrec._pipeline import sampling, verifying
+from aiotfrec._dataset import sample, verify
 
 from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, wait_until, write
 
@@ -71,7 +71,7 @@ def test_inspect(cli, rich, tmp_path):
 
 
 def test_inspect_says_when_it_sampled(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 2000)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 2000)
     make_files(tmp_path, [500, 500])
     assert "Sampled" in cli("inspect", tmp_path)
     assert "Read all: 1,000 records" in cli("inspect", tmp_path, "--all")
@@ -124,7 +124,7 @@ def test_count_and_index(cli, tmp_path, cache, monkeypatch):
 
 @pytest.mark.parametrize("damaged", [[], [0], [17], [3, 39]])
 def test_verify_finds_each_damaged_range(cli, tmp_path, monkeypatch, damaged):
-    monkeypatch.setattr(verifying, "_SWEEP_BYTES", 1 << 20)
+    monkeypatch.setattr(verify, "_RANGE_BYTES", 1 << 20)
     (path,) = make_files(tmp_path, [40], padding=100_000)
     write(tmp_path / "large and nested", [example(0, 3 << 20), framed(*[bytes(1000)] * 3000), b""])
     for record in damaged:

@@ -12,9 +12,10 @@ from .. import __version__
 from .._errors import DataLossError, DecodeError, logger
 from .bench import bench
 from .head import head
+from .index import count, index
 from .inspect import inspect
-from .mend import count, index, repair, verify
 from .output import DAMAGED, WRONG_CALL, complain
+from .verify import repair, verify
 
 
 @click.group(
@@ -23,7 +24,7 @@ from .output import DAMAGED, WRONG_CALL, complain
 )
 @click.version_option(__version__, prog_name="aiotfrec", message="%(prog)s %(version)s")
 def cli() -> None:
-    """Look into, check and mend TFRecord files.
+    """Look into, check and repair TFRecord files.
 
     FILES are paths, globs, folders, name@N or URLs. The exit status is 0 when all is well,
     1 for damaged data, and 2 for a wrong call or missing input.
@@ -31,6 +32,8 @@ def cli() -> None:
 
 
 class _Warnings(logging.Handler):
+    """Prints the library's warnings as the command's own."""
+
     def emit(self, record: logging.LogRecord) -> None:
         complain(record.getMessage(), "warning")
 

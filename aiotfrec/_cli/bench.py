@@ -1,22 +1,22 @@
 """`aiotfrec bench`"""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import click
 
+from .._dataset.sample import inferred_decoder
 from .._errors import DecodeError
 from .._format.decode import PayloadDecoder
+from .._io.context import IOContext
+from .._io.decompress import with_compression
+from .._io.spec import FileSpec
 from .._native import backend
-from .._options import Shuffle
-from .._pipeline.decoding import AnyDecoder
-from .._pipeline.pipeline import inferred_decoder
-from .._pipeline.session import Session
-from .._pipeline.settings import Settings, Source
+from .._pipeline.decode import AnyDecoder
+from .._pipeline.settings import Settings
 from .._storage.files import File
 from .._stream import Stream
-from .options import command
+from .options import command, stream_options
 from .output import print_json, progress_bar, run_job, say
 
 
@@ -26,13 +26,14 @@ from .output import print_json, progress_bar, run_job, say
 )
 @click.option("--batch-size", type=click.IntRange(1), default=256, metavar="N", help="256 by default.")
 @click.option("--shuffle", is_flag=True, help="Shuffle, as for training.")
-def bench(source: Source, as_json: bool, seconds: float, batch_size: int, shuffle: bool) -> None:
+def bench(spec: FileSpec, as_json: bool, seconds: float, batch_size: int, shuffle: bool) -> None:
     """Measure the speed, and name the bottleneck."""
-    files, decoder, fast = run_job(source, "Sampling", _prepare)
-    source = replace(source, patterns=tuple(file.address for file in files))
-    settings = Settings(source, batch_size, epochs=None, shuffle=Shuffle() if shuffle else None)
+    files, decoder, fast = run_job(spec, "Sampling", _prepare)
+    settings = Settings([file.address for file in files], stream_options(spec)).replace(
+        batch_size=batch_size, epochs=None, shuffle=shuffle
+    )
     start = time.perf_counter()
-    with Stream(settings, decoder, None) as batches, progress_bar("Measuring") as show:
+    with Stream(settings, decoder) as batches, progress_bar("Measuring") as show:
         next(batches)
         first = time.perf_counter() - start
         while (took := time.perf_counter() - start) < seconds:
@@ -49,7 +50,7 @@ def bench(source: Source, as_json: bool, seconds: float, batch_size: int, shuffl
         "decoded": not isinstance(decoder, PayloadDecoder),
         "backend": backend,
         "bottleneck": stats.bottleneck,
-        "advice": _advice(stats.bottleneck, files, fast, source),
+        "advice": _advice(stats.bottleneck, files, fast, spec),
     }
     if as_json:
         return print_json(report)
@@ -65,17 +66,17 @@ def bench(source: Source, as_json: bool, seconds: float, batch_size: int, shuffl
         say(f"- {line}")
 
 
-async def _prepare(session: Session, files: list[File]) -> tuple[list[File], AnyDecoder, bool]:
+async def _prepare(io: IOContext, files: list[File]) -> tuple[list[File], AnyDecoder, bool]:
     decoder: AnyDecoder
     try:
-        decoder = await inferred_decoder(session, files)
+        decoder = await inferred_decoder(io, files)
     except DecodeError:
         decoder = PayloadDecoder()
-    return files, decoder, session.storage.fast
+    return await with_compression(io, files), decoder, io.storage.fast
 
 
-def _advice(bottleneck: str, files: list[File], fast: bool, source: Source) -> list[str]:
-    limits, advice = source.limits, []
+def _advice(bottleneck: str, files: list[File], fast: bool, spec: FileSpec) -> list[str]:
+    limits, advice = spec.limits, []
     if backend == "portable":
         advice.append("Use the native back end: install a C compiler, then reinstall.")
     if sum(file.size for file in files) < len(files) << 20:

@@ -6,10 +6,13 @@ import click
 
 from .._format.decode import PayloadDecoder
 from .._format.infer import as_example
+from .._io.spec import FileSpec
 from .._options import MIB
-from .._pipeline.settings import Settings, Source
+from .._pipeline.build import Stages
+from .._pipeline.settings import Settings
+from .._pipeline.skip import end_epoch_before_error
 from .._stream import Stream
-from .options import command
+from .options import command, stream_options
 from .output import print_json, say
 from .values import as_lists, brief
 
@@ -26,15 +29,19 @@ _BATCH_RECORDS = 256
     metavar="N",
     help="How many. 5 by default.",
 )
-def head(source: Source, as_json: bool, wanted: int) -> None:
+def head(spec: FileSpec, as_json: bool, wanted: int) -> None:
     """Show the first records.
 
     With --json each is one line that maps every feature to its values. A payload that is
     not an Example comes under "payload".
     """
-    source = replace(source, limits=replace(source.limits, buffer_bytes=4 * MIB))
-    settings = Settings(source, max(min(wanted, _BATCH_RECORDS), 1), short_batch_before_error=True)
-    with Stream(settings, PayloadDecoder(), None) as batches:
+    spec = replace(spec, limits=replace(spec.limits, buffer_bytes=4 * MIB))
+    settings = Settings(
+        spec.patterns, {**stream_options(spec), "batch_size": max(min(wanted, _BATCH_RECORDS), 1)}
+    )
+    with Stream(
+        settings, PayloadDecoder(), stages=Stages(before_batching=[end_epoch_before_error])
+    ) as batches:
         records = (record for batch in batches for record in batch)
         if not wanted:
             next(records, None)  # Missing input is still an error.

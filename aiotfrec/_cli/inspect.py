@@ -8,17 +8,16 @@ from typing import Any
 
 import click
 
+from .._dataset.sample import take_sample
 from .._errors import DataLossError, DecodeError
-from .._format.rows import Chunk
-from .._pipeline.content import detect
-from .._pipeline.reader import RunReader
-from .._pipeline.sampling import take_sample
-from .._pipeline.session import Session
-from .._pipeline.settings import Source
+from .._format.records import Chunk
+from .._io.context import IOContext
+from .._io.decompress import with_compression
+from .._io.records import RecordReaders
+from .._io.spec import FileSpec
 from .._storage.files import File, public
-from .._tasks.parallel import map_parallel
-from .census import Census
 from .contact_sheet import draw_sheet
+from .feature_stats import DatasetStats
 from .options import command
 from .output import counted, print_json, print_table, run_job, say, size_text
 from .values import brief
@@ -28,8 +27,10 @@ _LISTED_FILES = 10
 
 @dataclass
 class _Findings:
+    """What reading the sample, or everything, has shown."""
+
     files: list[File]
-    census: Census
+    stats: DatasetStats
     whole: bool
     damage: DataLossError | None
 
@@ -37,72 +38,72 @@ class _Findings:
 @command()
 @click.option("--all", "everything", is_flag=True, help="Read every record, not a sample.")
 @click.option("--images", metavar="OUT.png", help="Draw a contact sheet of the first images.")
-def inspect(source: Source, as_json: bool, everything: bool, images: str | None) -> None:
+def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None) -> None:
     """Describe the files and their features."""
-    found = run_job(source, "Reading", partial(_look, everything))
-    census = found.census
-    if found.damage and not census.records:
+    found = run_job(spec, "Reading", partial(_look, everything))
+    stats = found.stats
+    if found.damage and not stats.records:
         raise found.damage
     report: dict[str, Any] = {
         "files": [
             {"path": file.path, "bytes": file.size, "compression": file.compression} for file in found.files
         ],
         "bytes": sum(file.size for file in found.files),
-        "payload": census.payload,
+        "payload": stats.payload,
         "sampled": not found.whole,
-        "records_read": census.records,
-        "other_payloads": census.records - census.examples,
+        "records_read": stats.records,
+        "other_payloads": stats.records - stats.examples,
         "features": {},
         "sequence_features": {},
-        "snippet": _snippet(source, found),
+        "snippet": _snippet(spec, found),
     }
-    for (is_list, name), feature in sorted(census.features.items()):
-        report["sequence_features" if is_list else "features"][name] = feature.as_json(census.examples)
+    for (is_list, name), feature in sorted(stats.features.items()):
+        report["sequence_features" if is_list else "features"][name] = feature.as_json(stats.examples)
     if images:
         if any(
             os.path.exists(images) and file.backend.local and os.path.samefile(images, file.location)
             for file in found.files
         ):
             raise ValueError(f"{images} is one of the input files")
-        features = [*census.features.values(), census.others]
+        features = [*stats.features.values(), stats.others]
         drawn = draw_sheet({feature.name: feature.images for feature in features if feature.images}, images)
         report["images"] = {"path": images, "count": drawn}
     if as_json:
         print_json(report)
     else:
-        _print(report, census)
+        _print(report, stats)
     if found.damage:
         raise found.damage
 
 
-async def _look(everything: bool, session: Session, files: list[File]) -> _Findings:
-    await map_parallel(partial(detect, session), files, 4 if session.storage.fast else session.limits.readers)
-    found = _Findings(files, Census(), True, None)
+async def _look(everything: bool, io: IOContext, files: list[File]) -> _Findings:
+    files = await with_compression(io, files)
+    found = _Findings(files, DatasetStats(), True, None)
     if not everything:
-        sample = await take_sample(session, files)
+        sample = await take_sample(io, files)
         for chunk in sample.chunks:
-            await session.decoders.submit(found.census.add, chunk)
+            await io.workers.decode.submit(found.stats.add, chunk)
         found.whole, found.damage = sample.whole, sample.damage
         return found
     for file in files:
-        with contextlib.closing(RunReader(session, file)) as reader:
+        with RecordReaders(io) as readers, contextlib.closing(readers.open(file)) as reader:
             try:
                 while isinstance(piece := await reader.next(), Chunk):
-                    await session.decoders.submit(found.census.add, piece)
+                    await io.workers.decode.submit(found.stats.add, piece)
             except DataLossError as error:
                 found.damage = found.damage or error
     return found
 
 
-def _snippet(source: Source, found: _Findings) -> str:
-    patterns = [public(pattern) for pattern in source.patterns]
+def _snippet(spec: FileSpec, found: _Findings) -> str:
+    patterns = [public(pattern) for pattern in spec.patterns]
     files = repr(patterns[0] if len(patterns) == 1 else patterns)
     try:
-        schema = found.census.schema(found.whole)
+        schema = found.stats.schema(found.whole)
     except DecodeError:
         return f"import aiotfrec\n\nbatches = aiotfrec.records({files})"
     arguments = [files, "features"] + ["sequence_features=sequence_features"] * bool(schema.sequence_features)
-    arguments += ["on_corrupt='skip'"] * (found.census.examples < found.census.records)
+    arguments += ["on_corrupt='skip'"] * (found.stats.examples < found.stats.records)
     call = f"batches = aiotfrec.stream({', '.join(arguments)})"
     if len(call) > 80:
         call = "batches = aiotfrec.stream(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
@@ -132,7 +133,7 @@ def _row(name: str, feature: dict[str, Any]) -> list[str]:
     return [name, feature["type"] or "none", lengths, missing, _values(feature)]
 
 
-def _print(report: dict[str, Any], census: Census) -> None:
+def _print(report: dict[str, Any], stats: DatasetStats) -> None:
     files = report["files"]
     rows = [[file["path"], size_text(file["bytes"]), file["compression"]] for file in files[:_LISTED_FILES]]
     print_table(["File", "Size", "Compression"], rows, right=["Size"])
@@ -143,10 +144,9 @@ def _print(report: dict[str, Any], census: Census) -> None:
     read = counted(report["records_read"], "record")
     say(f"Sampled {read}; --all reads everything." if report["sampled"] else f"Read all: {read}.")
     if others := report["other_payloads"]:
-        kinds = " or ".join(kind for kind, _ in census.others.contents.most_common())
+        kinds = " or ".join(kind for kind, _ in stats.others.contents.most_common())
         say(
-            f"Not Examples: {counted(others, 'record')} "
-            f"({kinds}, {_between(census.others.sizes, size_text)})."
+            f"Not Examples: {counted(others, 'record')} ({kinds}, {_between(stats.others.sizes, size_text)})."
         )
     for key, title in (("features", "Feature"), ("sequence_features", "Feature list")):
         if report[key]:

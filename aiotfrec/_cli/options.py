@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from .._io.spec import FileSpec, make_spec
 from .._options import Limits
-from .._pipeline.settings import make_source
+from .._pipeline.settings import StreamOptions
 
 
 def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -26,8 +27,13 @@ def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ..
     return options
 
 
+def stream_options(spec: FileSpec) -> StreamOptions:
+    """Return the common arguments as options for a stream."""
+    return {"compression": spec.compression, "storage_options": spec.storage_options, "limits": spec.limits}
+
+
 def command(metavar: str = "FILES...") -> Callable[[Callable[..., int | None]], click.Command]:
-    """Make a command whose function gets `source` and `as_json`, then its own options."""
+    """Make a command whose function gets `spec` and `as_json`, then its own options."""
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @click.command()
@@ -61,10 +67,8 @@ def command(metavar: str = "FILES...") -> Callable[[Callable[..., int | None]], 
             max_record_bytes: int,
             **rest: Any,
         ) -> int | None:
-            source = make_source(
-                files, compression, storage_option, Limits(max_record_bytes=max_record_bytes)
-            )
-            return function(source, **rest)
+            spec = make_spec(files, compression, storage_option, Limits(max_record_bytes=max_record_bytes))
+            return function(spec, **rest)
 
         return run
 

@@ -11,9 +11,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from .._pipeline.session import Session, start_job
-from .._pipeline.settings import Source
-from .._pipeline.stats import Meter
+from .._io.context import IOContext, io_thread, list_files
+from .._io.metrics import Metrics
+from .._io.spec import FileSpec
 from .._storage.files import File
 
 T = TypeVar("T")
@@ -87,21 +87,21 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
 
 
 def run_job(
-    source: Source, title: str, job: Callable[[Session, list[File]], Awaitable[T]], warn: bool = True
+    spec: FileSpec, title: str, job: Callable[[IOContext, list[File]], Awaitable[T]], warn: bool = True
 ) -> T:
     """List the files and run a job on them, with a progress bar."""
-    meter, total = Meter(), list[int]()
+    metrics, total = Metrics(), list[int]()
 
-    async def listed(session: Session) -> T:
-        files = await session.find_files(warn)
+    async def listed(io: IOContext) -> T:
+        files = await list_files(io, spec, warn)
         total.append(sum(file.size for file in files))
-        return await job(session, files)
+        return await job(io, files)
 
-    thread = start_job(source, listed, meter)
+    thread = io_thread(spec, listed, metrics).start()
     try:
         with progress_bar(title) as show:
             while not concurrent.futures.wait([thread.done], _REDRAW_SECONDS).done:
-                show(lambda: (meter.bytes, total[0] if total else None))
+                show(lambda: (metrics.bytes, total[0] if total else None))
         return thread.result()
     finally:
         thread.stop()

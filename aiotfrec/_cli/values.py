@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._format.codecs import BadValueError, parse_tensor
-from .._format.judge import map_of
+from .._format.fallback import map_of
 from .._format.sniff import as_text
 from .output import size_text
 

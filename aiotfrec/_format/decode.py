@@ -2,20 +2,30 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._buffers import Allowance
 from .._errors import DecodeError, logger
 from .._features import BYTES, FeatureMap
 from .._native import backend
 from .._ragged import Array, Column, Ragged, object_array, pad, unchecked_ragged
-from . import judge
+from . import fallback
 from .codecs import BadValueError, view_raw
-from .engines import ODD, Empty, Flat, Key, NativeEngine, Source, as_payloads, count_records
+from .engines import (
+    BYTES_OBJECT_BYTES,
+    NEEDS_FALLBACK,
+    Empty,
+    Flat,
+    Key,
+    NativeEngine,
+    Source,
+    as_payloads,
+    count_records,
+)
 from .fields import Field, Layout, compile_fields
-from .padded import Batching, Padded
+from .padded import Batching, Padded, padded_lengths
 from .portable import PortableEngine
 
 _MAX_LOGGED_KEYS = 100
@@ -25,20 +35,22 @@ _ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {
 }
 
 
-@dataclass(slots=True)
-class Decoded:
-    columns: list[Any]  # of the good rows only
-    failures: dict[int, DecodeError]  # by row; they don't say yet where the record came from
+# The columns of the good rows, and the others' errors by row. Those don't say yet where a record came from.
+Decoded: TypeAlias = tuple[list[Any], dict[int, DecodeError]]
+
+# What the decoder takes besides the arrays that it allocates itself, in bytes:
+_ARRAY_BYTES = 160  # an ndarray object and its entry in a batch
+_VARIABLE_ROW_BYTES = 32  # for each row of a variable-length feature: scratch, and a batch's row splits
 
 
 class PayloadDecoder:
     """The decoder of `records()`: one column, which is the batch."""
 
     slow = False
-    row_bytes = 0
 
-    def decode(self, source: Source, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
-        return Decoded([as_payloads(source)], {})
+    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+        allowance.charge(count_records(source) * BYTES_OBJECT_BYTES)
+        return [as_payloads(source)], {}
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [columns[0][cut] for cut in cuts]
@@ -59,8 +71,9 @@ class Decoder:
     ) -> None:
         self.fields = compile_fields(features, sequence_features)
         self.slow = any(field.codec and field.codec.slow for field in self.fields)
-        # Defaults can make a row far larger than its record.
-        self.row_bytes = sum(field.default.nbytes for field in self.fields if field.default is not None)
+        variable = sum(field.layout in (Layout.RAGGED, Layout.STEPS) for field in self.fields)
+        self._row_bytes = variable * _VARIABLE_ROW_BYTES
+        self._batch_bytes = (len(self.fields) + 2 * variable) * _ARRAY_BYTES
         self._inferred = inferred
         self._read_lists = inferred or sequence_features is not None
         self._known: set[Key] | None = (
@@ -72,27 +85,35 @@ class Decoder:
 
     def flags(self, records: list[bytes]) -> bytes:
         """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
-        return self._engine.decode(records, np.empty)[1]
+        return self._engine.decode(records, Allowance())[1]
 
-    def decode(self, source: Source, empty: Empty = np.empty, batching: Batching | None = None) -> Decoded:
-        """Decode what can be decoded, into arrays from `empty(shape, dtype)`.
+    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+        """Decode what can be decoded. All that it takes, and that `batches` will take, is charged first.
 
-        `batching` is only a hint: with it, `batches` is quicker for those cuts.
+        `batching` says how the rows will probably be cut. With it, `batches` is quicker for those cuts.
         """
         failures: dict[int, DecodeError] = {}
-        rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been judged.
+        rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been dropped.
         while True:
-            flat, flags = self._engine.decode(source, empty, batching)
-            bad: dict[int, DecodeError] = {}
             count = count_records(source)
-            pairs = zip(self.fields, flat or (), strict=False)  # Keys that are only known come last.
-            columns = [_shaped(field, parts, count, bad, empty) for field, parts in pairs]
+            allowance.reset()
+            allowance.charge(
+                count * self._row_bytes + (count // batching.size if batching else 1) * self._batch_bytes
+            )
+            flat, flags = self._engine.decode(source, allowance, batching)
+            bad: dict[int, DecodeError] = {}
+            columns = []
+            for field, parts in zip(self.fields, flat or (), strict=False):  # Unwanted keys come last.
+                try:
+                    columns.append(_shaped(field, parts, count, bad, allowance, batching))
+                except MemoryError as error:
+                    raise field.out_of_memory(error) from None
             changed = False
             if any(flags):
                 source = list(as_payloads(source))
-                changed = self._judge(source, flags, bad)
+                changed = self._fall_back(source, flags, bad)
             if flat is not None and not bad:
-                return Decoded(columns, dict(sorted(failures.items())))
+                return columns, dict(sorted(failures.items()))
             if not (bad or changed):
                 raise RuntimeError("the decoder refused records that protobuf finds correct")
             records = as_payloads(source)
@@ -111,34 +132,34 @@ class Decoder:
                     batch[name] = column[cut]
                 continue
             for batch, cut in zip(batches, cuts, strict=True):
-                batch[name], lengths = _padded(column, cut, field.pad_value, empty)
+                batch[name], lengths = _padded(field, column, cut, empty)
                 if field.lengths_key:
                     batch[field.lengths_key] = lengths
         return batches
 
-    def _judge(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
-        """Fail the odd records, or rewrite them in the ordinary encoding. Say if any was rewritten."""
+    def _fall_back(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
+        """Fail the flagged records, or rewrite them in the ordinary encoding. Say if any was rewritten."""
         changed = False
-        strangers: set[Key] = set()
+        unknown_keys: set[Key] = set()
         for index in np.flatnonzero(np.frombuffer(flags, np.uint8)).tolist():
             record = records[index]
             try:
-                message = judge.parse(record, self.fields, self._read_lists)
+                message = fallback.parse(record, self.fields, self._read_lists)
                 if self._known is not None:
-                    strangers.update(
-                        (key, flag) for flag in (False, True) for key in judge.map_of(message, flag)
+                    unknown_keys.update(
+                        (key, flag) for flag in (False, True) for key in fallback.map_of(message, flag)
                     )
-                if flags[index] & ODD:
-                    judge.check(message, record, self.fields, self._inferred)
+                if flags[index] & NEEDS_FALLBACK:
+                    fallback.check(message, record, self.fields, self._inferred)
                     message.DiscardUnknownFields()
                     records[index] = message.SerializeToString(deterministic=True)
                     changed |= records[index] != record
             except DecodeError as error:
                 bad[index] = error.with_traceback(None)
-        self._log_strangers(strangers)
+        self._log_unknown_keys(unknown_keys)
         return changed
 
-    def _log_strangers(self, keys: set[Key]) -> None:
+    def _log_unknown_keys(self, keys: set[Key]) -> None:
         with self._known_lock:
             if self._known is None or keys <= self._known:
                 return
@@ -160,27 +181,36 @@ def decoder_for(features: FeatureMap | None, sequence_features: FeatureMap | Non
     return None if features is None and sequence_features is None else Decoder(features, sequence_features)
 
 
-def _padded(column: Ragged | Padded, cut: slice, pad_value: Any, empty: Empty) -> tuple[Array, Array]:
+def _padded(field: Field, column: Ragged | Padded, cut: slice, empty: Empty) -> tuple[Array, Array]:
     """Return a batch's padded rows, and their lengths."""
     if isinstance(column, Padded) and (ready := column.batch(cut)):
         return ready
-    rows = column[cut]
-    return pad(rows, pad_value, None, empty), rows.row_lengths
+    try:
+        rows = column[cut]
+        return pad(rows, field.pad_value, None, empty), rows.row_lengths
+    except MemoryError as error:
+        raise field.out_of_memory(error) from None
 
 
 def _shaped(
-    field: Field, flat: Flat, count: int, bad: dict[int, DecodeError], empty: Empty
+    field: Field,
+    flat: Flat,
+    count: int,
+    bad: dict[int, DecodeError],
+    allowance: Allowance,
+    batching: Batching | None,
 ) -> Column | Padded:
     """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
     values, row_splits, step_splits, *padded_for = flat
     if field.codec:
-        values = _through_codec(field, values, row_splits, bad, empty)
+        values = _through_codec(field, values, row_splits, bad, allowance)
         return values if row_splits is None else unchecked_ragged(values, row_splits)
     if field.layout == Layout.RAW:
         values = view_raw(values, field.dtype)
     elif field.dtype == BYTES:
         values = object_array(values)
     elif values.dtype != field.dtype:
+        allowance.charge(len(values) * field.dtype.itemsize)
         with np.errstate(over="ignore", invalid="ignore"):
             values = values.astype(field.dtype)
     if field.shape:
@@ -191,21 +221,30 @@ def _shaped(
         values = unchecked_ragged(values, step_splits)
     elif not field.is_list and field.count > 1:
         row_splits = row_splits // field.count
-    return Padded(values, row_splits, *padded_for) if padded_for else unchecked_ragged(values, row_splits)
+    if padded_for:
+        return Padded(values, row_splits, *padded_for)
+    if field.pad_value is not None and batching:  # `batches` will pad it, with the help of a mask.
+        step_bytes = field.count * field.dtype.itemsize + 1
+        allowance.charge(int(padded_lengths(np.diff(row_splits), batching).sum()) * step_bytes)
+    return unchecked_ragged(values, row_splits)
 
 
 def _through_codec(
-    field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError], empty: Empty
+    field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError], allowance: Allowance
 ) -> Any:
     codec = field.codec
     assert codec
     # With a fixed shape, each array is copied to its place while it is still in the cache.
     fixed = codec.shape is not None and -1 not in codec.shape
-    arrays: Any = empty((len(values), *(codec.shape or ())), codec.dtype) if fixed else [None] * len(values)
+    arrays: Any = (
+        allowance.empty((len(values), *(codec.shape or ())), codec.dtype) if fixed else [None] * len(values)
+    )
     for index, value in enumerate(values):
         try:
             array = codec.decode(value)
             arrays[index] = array[()] if fixed else array
+            if not fixed:  # Stacking copies it.
+                allowance.charge(2 * array.nbytes + _ARRAY_BYTES)
         except BadValueError as error:
             row = index if row_splits is None else int(row_splits.searchsorted(index, "right")) - 1
             step = "" if row_splits is None else f"value {index - row_splits[row]}: "

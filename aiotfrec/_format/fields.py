@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import out_of_memory
 from .._features import (
     BYTES,
     FeatureBase,
@@ -49,6 +50,8 @@ class StepsFeature(FeatureBase):
 
 @dataclass(frozen=True)
 class Field:
+    """One wanted feature, in the terms of the decoders."""
+
     name: str
     feature: FeatureBase
     layout: Layout
@@ -60,6 +63,9 @@ class Field:
     pad_value: Any = None  # None: leave the rows ragged
     lengths_key: str | None = None
     codec: Codec | None = None  # turns each bytes value into an array
+
+    def out_of_memory(self, error: MemoryError) -> MemoryError:
+        return out_of_memory(error, f"feature {self.name!r}")
 
     @property
     def is_list(self) -> bool:

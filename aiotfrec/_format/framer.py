@@ -6,7 +6,7 @@ import numpy as np
 
 from .._buffers import BufferPool
 from .frames import FRAME_BYTES, HEADER_BYTES, Scan, Stop, header_length, scan
-from .rows import Chunk, Loss
+from .records import Chunk, CorruptRange
 from .sniff import not_a_tfrecord
 
 BAD_LENGTH = "the checksum of the record's length does not match"
@@ -52,14 +52,14 @@ class Framer:
     ) -> None:
         self._bounds, self._pool, self._check_payloads = bounds, pool, check_payloads
         self.offset, self.record = offset, record  # of the next record
-        self.fault: Loss | None = None
+        self.fault: CorruptRange | None = None
         self.rest: list[memoryview] = []
         self._header = b""  # the start of a straddling record, until its length is known
         self._frame = np.empty(0, np.uint8)  # then room for all of it
         self._filled = 0
 
-    def feed(self, data: memoryview, ahead: Scan | None = None) -> list[Chunk | Loss]:
-        chunks: list[Chunk | Loss] = []
+    def feed(self, data: memoryview, ahead: Scan | None = None) -> list[Chunk | CorruptRange]:
+        chunks: list[Chunk | CorruptRange] = []
         position = 0
         if self._header:
             position = HEADER_BYTES - len(self._header)
@@ -78,7 +78,7 @@ class Framer:
             self._scan(data, position, chunks, ahead if ahead and ahead[0][0] == position else None)
         return chunks
 
-    def finish(self, problem: str | None = None) -> list[Chunk | Loss]:
+    def finish(self, problem: str | None = None) -> list[Chunk | CorruptRange]:
         """Note that the bytes have ended: as they should, or because of `problem`."""
         rest = self._frame.data[: self._filled] if len(self._frame) else memoryview(self._header)
         if problem:
@@ -89,7 +89,7 @@ class Framer:
         return []
 
     def _scan(
-        self, data: memoryview, position: int, chunks: list[Chunk | Loss], known: Scan | None = None
+        self, data: memoryview, position: int, chunks: list[Chunk | CorruptRange], known: Scan | None = None
     ) -> None:
         starts, end, stop = known or scan(data, position, self._bounds.max_record_bytes, self._check_payloads)
         if len(starts):
@@ -116,5 +116,7 @@ class Framer:
         self._filled += len(piece)
 
     def _fail(self, problem: str, rest: memoryview) -> None:
-        self.fault = Loss(self._bounds.path, self.record, self.offset, self.offset + len(rest), problem)
+        self.fault = CorruptRange(
+            self._bounds.path, self.record, self.offset, self.offset + len(rest), problem
+        )
         self.rest = [rest]

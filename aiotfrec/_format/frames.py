@@ -10,14 +10,14 @@ from crc32c import crc32c
 from numpy.typing import NDArray
 
 from .._native import backend, kernels
-from .chain import MASK_DELTA, chain_holds
+from .bulk_crc import MASK_DELTA, bulk_crc_matches
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16  # header and footer
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-_CHAIN_BYTES = 256 * 1024  # In less, getting the GIL back takes longer than a chain saves.
+_BULK_BYTES = 256 * 1024  # In less, getting the GIL back takes longer than a chain saves.
 _SEARCH_BYTES, _SEARCH_TRIES = 256 * 1024, 200  # for the first header of a chain
 # The top of a length below 2^40, except in a run of zeros, which is never a header.
 _MAYBE_HEADER = re.compile(rb"\x00\x00\x00(?!\x00\x00\x00\x00)")
@@ -64,26 +64,26 @@ def payload_at(data: memoryview, position: int) -> memoryview:
 Scan: TypeAlias = tuple[NDArray[np.int64], int, int]  # header offsets, where the scan stopped, and a Stop
 
 
-class Bytes(NamedTuple):
+class Buffer(NamedTuple):
     """Part of a file, perhaps with the records that its reader has already verified."""
 
     data: memoryview
     ahead: Scan | None = None
 
 
-def scan_ahead(data: memoryview, max_record_bytes: int) -> Bytes:
+def scan_ahead(data: memoryview, max_record_bytes: int) -> Buffer:
     """Verify records from the first thing that looks like a header, on the thread that read them.
 
     Only the framer knows where records really start. It uses the result if the guess was right.
     No other thread may be using `data` yet.
     """
-    found = scan(data, -1, max_record_bytes) if backend == "native" else _scan_chain(data, max_record_bytes)
-    return Bytes(data, found if found and len(found[0]) else None)
+    found = scan(data, -1, max_record_bytes) if backend == "native" else _scan_in_bulk(data, max_record_bytes)
+    return Buffer(data, found if found and len(found[0]) else None)
 
 
-def _scan_chain(data: memoryview, max_record_bytes: int) -> Scan | None:
+def _scan_in_bulk(data: memoryview, max_record_bytes: int) -> Scan | None:
     """Follow the lengths on trust, then verify them and the payloads at once. None if anything is wrong."""
-    if len(data) < _CHAIN_BYTES or data.readonly:
+    if len(data) < _BULK_BYTES or data.readonly:
         return None
     position = _search_header(data[:_SEARCH_BYTES], 0, _SEARCH_TRIES)
     found, room = [], len(data) - FRAME_BYTES
@@ -94,7 +94,7 @@ def _scan_chain(data: memoryview, max_record_bytes: int) -> Scan | None:
         found.append(position)
         position += length + FRAME_BYTES
     starts = np.array(found, np.int64)
-    if not found or not chain_holds(data, found[0], _checksum_places(starts, position)):
+    if not found or not bulk_crc_matches(data, found[0], _checksum_places(starts, position)):
         return None
     return starts, position, scan(data, position, max_record_bytes)[2]
 

@@ -9,9 +9,9 @@ from .._native import backend
 from . import protos
 from .decode import Decoder
 from .engines import Key
+from .fallback import PARSE_ERRORS, USE_RECORDS, map_of
 from .fields import KIND_DTYPES
-from .judge import PARSE_ERRORS, USE_RECORDS, map_of
-from .rows import Place, Rows, payloads
+from .records import Place, RecordRefs, payloads
 
 _SLICE_RECORDS = 256
 
@@ -35,7 +35,7 @@ def as_example(record: bytes) -> Any:
     return message if message.ByteSize() == size and all(map(str.isprintable, [*features, *lists])) else None
 
 
-def unparsable_rows(rows: Rows) -> list[int]:
+def unparsable_rows(rows: RecordRefs) -> list[int]:
     return [row for row, record in enumerate(payloads([rows])) if as_example(record) is None]
 
 
@@ -57,7 +57,7 @@ class Inference:
         self._first: Place | None = None
         self._guess: tuple[Schema, Decoder] | None = None
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: RecordRefs) -> None:
         for start in range(0, len(rows), _SLICE_RECORDS):
             part = rows[start : start + _SLICE_RECORDS]
             records = payloads([part])

@@ -14,6 +14,17 @@ class Batching(NamedTuple):
     first: int
     size: int
 
+    def starts(self, rows: int) -> list[int]:
+        return [0, *range(self.first, rows, self.size)] if rows else []
+
+
+def padded_lengths(lengths: NDArray[np.int64], batching: Batching) -> NDArray[np.int64]:
+    """Return, for each row, the length of the longest row in its batch."""
+    starts = batching.starts(len(lengths))
+    if not starts:
+        return lengths
+    return np.repeat(np.maximum.reduceat(lengths, starts), np.diff([*starts, len(lengths)]))
+
 
 class Padded:
     """Each batch's rows at the length of its longest, one batch after another.
@@ -25,11 +36,9 @@ class Padded:
         """`row_splits` count the steps without the padding."""
         self._steps, self._lengths = steps, np.diff(row_splits)
         count = len(self._lengths)
-        starts = [0, *range(batching.first, count, batching.size)] if count else []
+        starts = batching.starts(count)
         self._cuts = set(zip(starts, [*starts[1:], count], strict=False))
-        widths = np.maximum.reduceat(self._lengths, starts) if count else self._lengths
-        self._places = splits_of(np.repeat(widths, np.diff([*starts, count])))
-        self.nbytes = int(row_splits[-1]) * steps[:1].nbytes  # without the padding
+        self._places = splits_of(padded_lengths(self._lengths, batching))
 
     def batch(self, cut: slice) -> tuple[Array, NDArray[np.int64]] | None:
         """Return the padded rows and their lengths, if `cut` is one of the expected batches."""

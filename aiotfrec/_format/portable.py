@@ -6,42 +6,49 @@ from typing import Any
 
 import numpy as np
 
+from .._buffers import Allowance
 from .._features import BYTES
 from .._options import KIB
 from .._ragged import splits_of
 from . import protos
-from .engines import ODD, STRANGER, Empty, Flat, Key, Outcome, Source
+from .engines import BYTES_OBJECT_BYTES, NEEDS_FALLBACK, UNKNOWN_KEY, Flat, Key, Outcome, Source
+from .fallback import PARSE_ERRORS
 from .fields import Field, Layout
-from .judge import PARSE_ERRORS
 from .padded import Batching
-from .rows import Rows, payload_views
+from .records import RecordRefs, payload_views
 
 _GROUP_BYTES, _GROUP_RECORDS = 1024 * KIB, 64
 
 
-class _OddError(Exception):
-    pass
+class _NeedsFallbackError(Exception):
+    """A record is not what its features expect, or is encoded in an unusual way."""
 
 
 class PortableEngine:
-    """Decodes with protobuf, a column at a time. If one record is odd, it flags them all."""
+    """Decodes with protobuf, a column at a time. If one record needs the fallback, it flags them all."""
 
     def __init__(self, fields: Sequence[Field], read_lists: bool, known: Collection[Key] | None) -> None:
         self._fields, self._read_lists = fields, read_lists
         self._known = None if known is None else [{key for key, flag in known if flag == i} for i in (0, 1)]
 
-    def decode(self, source: Source, empty: Empty, batching: Batching | None = None) -> Outcome:
+    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Outcome:
         records: list[Any] = source
-        if records and isinstance(records[0], Rows):
+        if records and isinstance(records[0], RecordRefs):
             records = payload_views(records)
         # Messages take many times their records' bytes, so few are kept at a time: they stay in the cache.
         size = min(max(_GROUP_BYTES * len(records) // (sum(map(len, records)) or 1), 1), _GROUP_RECORDS)
         try:
             groups = [self._decode_group(records[at : at + size]) for at in range(0, len(records) or 1, size)]
-        except (_OddError, *PARSE_ERRORS):
-            return None, bytes([ODD]) * len(records)
+        except (_NeedsFallbackError, *PARSE_ERRORS):
+            return None, bytes([NEEDS_FALLBACK]) * len(records)
         columns, flags = zip(*groups, strict=True)
-        return [_joined(parts, empty) for parts in zip(*columns, strict=True)], b"".join(flags)
+        joined = []
+        for field, parts in zip(self._fields, zip(*columns, strict=True), strict=True):
+            try:
+                joined.append(_joined(parts, allowance))
+            except MemoryError as error:
+                raise field.out_of_memory(error) from None
+        return joined, b"".join(flags)
 
     def _decode_group(self, records: list[Any]) -> tuple[list[Flat], bytes]:
         lists: list[Any] = []
@@ -55,20 +62,23 @@ class PortableEngine:
         if known := self._known:
             pairs = zip(maps, lists, strict=True)
             flags = bytes(
-                0 if known[0].issuperset(a) and known[1].issuperset(b) else STRANGER for a, b in pairs
+                0 if known[0].issuperset(a) and known[1].issuperset(b) else UNKNOWN_KEY for a, b in pairs
             )
         return [
             _steps(field, lists) if field.is_list else _plain(field, maps) for field in self._fields
         ], flags
 
 
-def _joined(parts: Sequence[Flat], empty: Empty) -> Flat:
+def _joined(parts: Sequence[Flat], allowance: Allowance) -> Flat:
     """Join one column's groups. They hold lengths, where the result holds splits."""
     values, *lengths = zip(*parts, strict=True)
     splits = [None if some[0] is None else splits_of(list(chain.from_iterable(some))) for some in lengths]
+    allowance.charge(sum(some.nbytes for some in splits if some is not None))
     if isinstance(values[0], list):
-        return list(chain.from_iterable(values)), *splits
-    return np.concatenate(values, out=empty(sum(map(len, values)), values[0].dtype)), *splits
+        items = list(chain.from_iterable(values))
+        allowance.charge(len(items) * BYTES_OBJECT_BYTES + sum(map(len, items)))
+        return items, *splits
+    return np.concatenate(values, out=allowance.empty(sum(map(len, values)), values[0].dtype)), *splits
 
 
 def _plain(field: Field, maps: list[Any]) -> Flat:
@@ -136,4 +146,4 @@ def _flatten(field: Field, rows: list[Any], lengths: list[int]) -> Any:
 
 def _expect(condition: Any) -> None:
     if not condition:
-        raise _OddError
+        raise _NeedsFallbackError

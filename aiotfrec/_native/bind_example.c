@@ -48,15 +48,15 @@ static bool parse_slot(PyObject *fields, tfr_slot *slot, PyObject **fill) {
 
 PyObject *tfr_py_compile_schema(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *fields;
-    int read_lists, flag_strangers;
-    if (!PyArg_ParseTuple(args, "O!pp", &PyTuple_Type, &fields, &read_lists, &flag_strangers)) return NULL;
+    int read_lists, flag_unknown_keys;
+    if (!PyArg_ParseTuple(args, "O!pp", &PyTuple_Type, &fields, &read_lists, &flag_unknown_keys)) return NULL;
     size_t count = (size_t)PyTuple_Size(fields), table_size = 256;
-    while (table_size < 8 * count) table_size *= 2; /* sparse, so that most strangers miss at once */
+    while (table_size < 8 * count) table_size *= 2; /* sparse, so that most unknown keys miss at once */
     compiled *self = PyMem_Malloc(sizeof *self);
     if (!self) return PyErr_NoMemory();
     tfr_slot *slots = PyMem_Calloc(count + 1, sizeof *slots);
     *self = (compiled){
-        {slots, count, PyMem_Calloc(table_size, sizeof(uint32_t)), table_size, read_lists, flag_strangers},
+        {slots, count, PyMem_Calloc(table_size, sizeof(uint32_t)), table_size, read_lists, flag_unknown_keys},
         Py_NewRef(fields),
         PyMem_Calloc(count + 1, sizeof(PyObject *)),
     };
@@ -88,20 +88,28 @@ static void *new_array(PyObject *allocate, Py_ssize_t slot, size_t count, size_t
     return NULL;
 }
 
-static bool new_values(PyObject *allocate, const tfr_slot *slot, size_t s, tfr_column *column, output *out) {
-    if (slot->kind != TFR_BYTES || slot->layout == TFR_RAW)
-        column->values = new_array(allocate, (Py_ssize_t)s, column->value_count, slot->width, &out->views[VALUES]);
-    else if (!(column->values = (uint8_t *)(out->spans = PyMem_Calloc(column->value_count + 1, sizeof(tfr_span)))))
-        PyErr_NoMemory();
-    return column->values != NULL;
-}
-
 /* What a call asks for, besides its records. */
 typedef struct {
-    PyObject *allocate;
+    PyObject *allocate, *reserve;
     const char *padded; /* a flag for each of the first slots */
     Py_ssize_t padded_count, first_rows, batch_rows;
 } request;
+
+/* Ask Python's leave for bytes values: reserve(slot, count, content_bytes). False if it raised. */
+static bool may_take(const request *call, size_t s, size_t count, size_t content_bytes) {
+    PyObject *answer = PyObject_CallFunction(call->reserve, "nnn", (Py_ssize_t)s, (Py_ssize_t)count, (Py_ssize_t)content_bytes);
+    Py_XDECREF(answer);
+    return answer != NULL;
+}
+
+static bool new_values(const request *call, const tfr_slot *slot, size_t s, tfr_column *column, output *out) {
+    if (slot->kind != TFR_BYTES || slot->layout == TFR_RAW)
+        column->values = new_array(call->allocate, (Py_ssize_t)s, column->value_count, slot->width, &out->views[VALUES]);
+    else if (may_take(call, s, column->value_count, 0) &&
+             !(column->values = (uint8_t *)(out->spans = PyMem_Calloc(column->value_count + 1, sizeof(tfr_span)))))
+        PyErr_NoMemory();
+    return column->values != NULL;
+}
 
 static bool before_locate(const tfr_schema *schema, const request *call, size_t n, tfr_column *columns, output *outs) {
     for (size_t s = 0; s < schema->slot_count; s++) {
@@ -112,7 +120,7 @@ static bool before_locate(const tfr_schema *schema, const request *call, size_t 
             if (padded && !(columns[s].widths = PyMem_Calloc(n + 1, sizeof(size_t)))) return PyErr_NoMemory(), false;
         } else if (slot->layout != TFR_KNOWN) {
             columns[s].value_count = n * slot->count;
-            if (!new_values(call->allocate, slot, s, &columns[s], &outs[s])) return false;
+            if (!new_values(call, slot, s, &columns[s], &outs[s])) return false;
         }
     }
     return true;
@@ -130,7 +138,7 @@ static bool fill(const tfr_schema *schema, const request *call, size_t n, tfr_co
         needed = true;
         if (column->widths && !tfr_widen(column, n, (size_t)call->first_rows, (size_t)call->batch_rows))
             return PyErr_NoMemory(), false;
-        if (!new_values(allocate, slot, s, column, &outs[s]) ||
+        if (!new_values(call, slot, s, column, &outs[s]) ||
             !(column->row_splits = new_array(allocate, -1, n + 1, 8, &outs[s].views[ROW_SPLITS])))
             return false;
         if (slot->layout == TFR_STEPS &&
@@ -147,11 +155,17 @@ static bool fill(const tfr_schema *schema, const request *call, size_t n, tfr_co
 
 static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 
-static PyObject *collect(const compiled *self, const tfr_column *columns, const output *outs) {
+static PyObject *bytes_values(const compiled *self, const request *call, size_t s, const tfr_span *spans, size_t count) {
+    size_t content_bytes = 0;
+    for (size_t i = 0; i < count; i++) content_bytes += spans[i].size;
+    return may_take(call, s, 0, content_bytes) ? tfr_bytes_list(spans, count, self->fills[s]) : NULL;
+}
+
+static PyObject *collect(const compiled *self, const request *call, const tfr_column *columns, const output *outs) {
     PyObject *list = PyList_New((Py_ssize_t)self->schema.slot_count);
     for (size_t s = 0; list && s < self->schema.slot_count; s++) {
         const Py_buffer *views = outs[s].views;
-        PyObject *values = outs[s].spans ? tfr_bytes_list(outs[s].spans, columns[s].value_count, self->fills[s])
+        PyObject *values = outs[s].spans ? bytes_values(self, call, s, outs[s].spans, columns[s].value_count)
                                          : Py_NewRef(or_none(views[VALUES].obj));
         PyObject *item = Py_BuildValue("NOO", values, or_none(views[ROW_SPLITS].obj), or_none(views[STEP_SPLITS].obj));
         if (item) PyList_SetItem(list, (Py_ssize_t)s, item);
@@ -170,16 +184,16 @@ static PyObject *decode(const compiled *self, tfr_records *records, const reques
     if ((unframed = tfr_records_unframe(records))) all = tfr_locate(&self->schema, records->spans, n, columns, flags);
     Py_END_ALLOW_THREADS
     if (!unframed) return tfr_frame_error();
-    if (!(all & TFR_ODD) && !fill(&self->schema, call, n, columns, outs, flags, &all)) return NULL;
-    PyObject *result = all & TFR_ODD ? Py_NewRef(Py_None) : collect(self, columns, outs);
+    if (!(all & TFR_NEEDS_FALLBACK) && !fill(&self->schema, call, n, columns, outs, flags, &all)) return NULL;
+    PyObject *result = all & TFR_NEEDS_FALLBACK ? Py_NewRef(Py_None) : collect(self, call, columns, outs);
     return Py_BuildValue("Ny#", result, (const char *)flags, (Py_ssize_t)(all ? n : 0));
 }
 
 PyObject *tfr_py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *source, *result = NULL;
     request call = {.first_rows = 1, .batch_rows = 1};
-    if (!PyArg_ParseTuple(args, "OOO|y#nn", &capsule, &source, &call.allocate, &call.padded, &call.padded_count,
-                          &call.first_rows, &call.batch_rows))
+    if (!PyArg_ParseTuple(args, "OOOO|y#nn", &capsule, &source, &call.allocate, &call.reserve, &call.padded,
+                          &call.padded_count, &call.first_rows, &call.batch_rows))
         return NULL;
     if (call.first_rows < 1 || call.batch_rows < 1) return PyErr_Format(PyExc_ValueError, "a batch needs a row");
     const compiled *self = PyCapsule_GetPointer(capsule, CAPSULE);

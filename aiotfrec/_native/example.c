@@ -102,16 +102,16 @@ TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, siz
     while (record.size) {
         bool is_list = record.data[0] == TFR_TAG(2);
         tfr_span map, entry, key, value;
-        if (!tfr_take(&record, is_list ? TFR_TAG(2) : TFR_TAG(1), &map)) return TFR_ODD;
+        if (!tfr_take(&record, is_list ? TFR_TAG(2) : TFR_TAG(1), &map)) return TFR_NEEDS_FALLBACK;
         if (is_list && !schema->read_lists) continue;
         while (map.size) {
             if (!tfr_take(&map, TFR_TAG(1), &entry) || !tfr_take(&entry, TFR_TAG(1), &key) ||
                 !tfr_only(entry, TFR_TAG(2), &value))
-                return TFR_ODD;
+                return TFR_NEEDS_FALLBACK;
             size_t s = *guess;
             if (s >= schema->slot_count || !has_key(&schema->slots[s], key, is_list)) {
                 if ((s = find_slot(schema, key, is_list)) == NO_SLOT) {
-                    if (schema->flag_strangers) flags = TFR_STRANGER;
+                    if (schema->flag_unknown_keys) flags = TFR_UNKNOWN_KEY;
                     continue;
                 }
                 *guess = s;
@@ -119,16 +119,16 @@ TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, siz
             const tfr_slot *slot = &schema->slots[s];
             tfr_column *column = &columns[s];
             guess = &column->successor;
-            if (column->seen == row + 1) return TFR_ODD; /* a repeated key */
+            if (column->seen == row + 1) return TFR_NEEDS_FALLBACK; /* a repeated key */
             column->seen = row + 1;
             found++;
             if (!(value.size || is_list ? accept(slot, value, limit, column, row) : accept_missing(slot, column, row)))
-                return TFR_ODD;
+                return TFR_NEEDS_FALLBACK;
         }
     }
     for (size_t s = 0; found < schema->slot_count; s++) {
         if (columns[s].seen == row + 1) continue;
-        if (!accept_missing(&schema->slots[s], &columns[s], row)) return TFR_ODD;
+        if (!accept_missing(&schema->slots[s], &columns[s], row)) return TFR_NEEDS_FALLBACK;
         found++;
     }
     return flags;
@@ -197,7 +197,7 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
                 tfr_zero_out(column->values + values * slot->width, gap * slot->width);
                 values += gap, padding += gap;
             }
-            if (!good) all |= flags[row] |= TFR_ODD;
+            if (!good) all |= flags[row] |= TFR_NEEDS_FALLBACK;
         }
     }
     tfr_copies_done();

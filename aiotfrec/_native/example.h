@@ -2,7 +2,7 @@
  * whose size is known and measures the others; tfr_fill then writes those.
  *
  * Only the ordinary encodings are decoded. Anything else, right or wrong, marks the
- * record TFR_ODD, and the caller asks protobuf about it. So no error is worded here.
+ * record TFR_NEEDS_FALLBACK, and the caller asks protobuf about it. So no error is worded here.
  *
  * Threads:  needs no GIL; allocates nothing. A schema may be shared between threads.
  * Memory:   the caller owns everything, and keeps the records unchanged over both passes.
@@ -21,10 +21,10 @@ typedef enum {
     TFR_RAW,    /* one bytes value of exactly `count` bytes, copied out */
     TFR_RAGGED, /* any number of values a record; a multiple of `count`, unless that is 0 */
     TFR_STEPS,  /* a feature list; exactly `count` values a step, unless that is 0 */
-    TFR_KNOWN,  /* not decoded, but no stranger either */
+    TFR_KNOWN,  /* not decoded, but not an unknown key either */
 } tfr_layout;
 
-enum { TFR_ODD = 1, TFR_STRANGER = 2 /* has a key that the schema lacks */ };
+enum { TFR_NEEDS_FALLBACK = 1, TFR_UNKNOWN_KEY = 2 /* has a key that the schema lacks */ };
 
 /* One wanted feature. */
 typedef struct {
@@ -45,7 +45,7 @@ typedef struct {
     uint32_t *table; /* open addressing: a slot's index + 1, or 0 */
     size_t table_size;
     bool read_lists; /* whether to look at feature_lists at all */
-    bool flag_strangers;
+    bool flag_unknown_keys;
 } tfr_schema;
 
 /* One slot's output for n records. */
@@ -68,7 +68,7 @@ TFR_INLINE bool tfr_is_deferred(const tfr_slot *slot) {
 void tfr_schema_index(tfr_schema *schema);
 
 /* Both take n zeroed flags and return all flags or-ed together. The columns start zeroed
- * but for their pointers. After TFR_ODD they hold nothing of use, and tfr_fill must not run. */
+ * but for their pointers. After TFR_NEEDS_FALLBACK they hold nothing of use, and tfr_fill must not run. */
 unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n, tfr_column *columns,
                     uint8_t *flags);
 unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8_t *flags);

@@ -18,7 +18,9 @@ def scan(
     Position -1 starts at the first valid header near the front.
     """
 
-def sweep(fd: int, buffer: memoryview, position: int, stop: int, max_record_bytes: int, /) -> tuple[int, int]:
+def fast_verify(
+    fd: int, buffer: memoryview, position: int, stop: int, max_record_bytes: int, /
+) -> tuple[int, int]:
     """Read and verify the records that start before `stop`. Return where it ended, and their number.
 
     It ends early at a failed read, at damage, and at a record that is larger than the buffer.
@@ -30,21 +32,25 @@ def find_header(data: memoryview, position: int, /) -> int:
 def payloads(records: _Records, /) -> list[bytes]:
     """Copy the payloads out of their frames."""
 
-def compile_schema(slots: tuple[tuple[Any, ...], ...], read_lists: bool, flag_strangers: bool, /) -> object:
+def compile_schema(
+    slots: tuple[tuple[Any, ...], ...], read_lists: bool, flag_unknown_keys: bool, /
+) -> object:
     """Compile (key, is_list, kind, layout, count, width, min, max, required, fill) tuples."""
 
 def decode(
     schema: object,
     records: _Records,
     allocate: Callable[[int, int], NDArray[Any]],
+    reserve: Callable[[int, int, int], None],
     padded: bytes = b"",
     first_rows: int = 1,
     batch_rows: int = 1,
     /,
 ) -> tuple[list[_Column] | None, bytes]:
-    """Return a column a slot (None if a record is odd), and a flag a record (empty if all are 0).
+    """Return a column a slot (None if a record needs the fallback), and a flag a record (empty if all are 0).
 
-    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits. Where `padded[slot]`
+    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits. Bytes values are
+    announced with `reserve(slot, count, content_bytes)`. Either may raise to refuse. Where `padded[slot]`
     is set, zeros make each row as long as the longest of its batch. The splits don't count them.
     """
 

@@ -54,7 +54,7 @@ static size_t count_records(tfr_span data, uint64_t stop, uint64_t max_record_by
     return position;
 }
 
-static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *fast_verify(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer view;
     int fd;
     long long position, stop;
@@ -95,7 +95,7 @@ static PyObject *payloads(PyObject *Py_UNUSED(module), PyObject *source) {
 
 static PyMethodDef methods[] = {
     {"scan", scan, METH_VARARGS, NULL},
-    {"sweep", sweep, METH_VARARGS, NULL},
+    {"fast_verify", fast_verify, METH_VARARGS, NULL},
     {"find_header", find_header, METH_VARARGS, NULL},
     {"payloads", payloads, METH_O, NULL},
     {"compile_schema", tfr_py_compile_schema, METH_VARARGS, NULL},

@@ -30,7 +30,7 @@ class FileBlocks(NamedTuple):
     seekable: bool
 
 
-class Take(NamedTuple):
+class BlockRead(NamedTuple):
     """Read one block, which holds `count` records, and keep some of them."""
 
     file: int
@@ -81,18 +81,18 @@ class BlockTable:
         following = self.offsets[np.minimum(blocks + 1, len(self.offsets) - 1)]
         return np.where(blocks + 1 == self.file_starts[files + 1], self.file_ends[files], following)
 
-    def takes(
+    def reads(
         self, blocks: Ints, keeps: Sequence[Sequence[int]], runs: Ints, last_blocks: Ints
-    ) -> list[Take]:
+    ) -> list[BlockRead]:
         files = self.files_of(blocks)
         records = self.firsts[blocks] - self.firsts[self.file_starts[files]]
         counts = self.firsts[blocks + 1] - self.firsts[blocks]
         before = (
             array.tolist() for array in (files, self.offsets[blocks], self.ends_of(blocks), records, counts)
         )
-        return list(map(Take, *before, keeps, runs.tolist(), self.ends_of(last_blocks).tolist()))
+        return list(map(BlockRead, *before, keeps, runs.tolist(), self.ends_of(last_blocks).tolist()))
 
-    def takes_of_records(self, records: Ints) -> list[Take]:
+    def reads_of_records(self, records: Ints) -> list[BlockRead]:
         """Return the takes for some records, whose numbers must be ascending and distinct."""
         if not len(records):
             return []
@@ -101,7 +101,7 @@ class BlockTable:
         keeps = [part.tolist() for part in np.split(records - self.firsts[owners], splits[1:])]
         files = self.files_of(blocks)
         runs = np.where(self.seekable[files], blocks, self.file_starts[files])
-        return self.takes(blocks, keeps, runs, last_of_run(blocks, runs))
+        return self.reads(blocks, keeps, runs, last_of_run(blocks, runs))
 
 
 def last_of_run(blocks: Ints, runs: Ints) -> Ints:

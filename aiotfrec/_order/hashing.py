@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 _MASK = (1 << 64) - 1
 _GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's finalizer
+_HASHED_AT_ONCE = 1 << 16  # This bounds the temporary arrays.
 
 
 class Purpose(IntEnum):
+    """The first number of each `key`, which keeps the uses of one seed apart."""
+
     RUNS = 1
     OFFSET = 2
     WINDOW = 3
@@ -31,16 +34,18 @@ def key(*numbers: int) -> int:
 
 def permutation(count: int, seed: int) -> NDArray[np.int64]:
     """Order `range(count)` by a hash of each number."""
-    index = np.arange(count, dtype=np.uint64)
-    hashes: NDArray[Any] = index * np.uint64(_GAMMA)
-    hashes += np.uint64(seed)
-    for shift, factor in _ROUNDS:
-        hashes ^= hashes >> np.uint64(shift)
-        hashes *= np.uint64(factor)
+    hashes: NDArray[Any] = np.arange(count, dtype=np.uint64)
     # With the number in the low bits no two are equal, so every sort gives the same result.
     low = np.uint64((1 << count.bit_length()) - 1)
-    hashes &= ~low
-    hashes |= index
+    for start in range(0, count, _HASHED_AT_ONCE):
+        index = hashes[start : start + _HASHED_AT_ONCE]
+        part = index * np.uint64(_GAMMA)
+        part += np.uint64(seed)
+        for shift, factor in _ROUNDS:
+            part ^= part >> np.uint64(shift)
+            part *= np.uint64(factor)
+        part &= ~low
+        index |= part
     hashes.sort()
     hashes &= low
     return hashes.view(np.int64)

@@ -10,18 +10,18 @@ import numpy as np
 
 from .._options import Shuffle
 from .._ragged import splits_of
-from .blocks import BlockTable, Ints, Take, last_of_run
+from .blocks import BlockRead, BlockTable, Ints, last_of_run
 from .hashing import Purpose, key, permutation
 from .shares import Segment, cut
 
-_UNSHUFFLED_TAKES = 256  # made at a time
+_UNSHUFFLED_BLOCKS = 256  # made at a time
 
 
 @dataclass(frozen=True)
 class Window:
     """Read the takes, permute all their records by `seed` (if any), and yield those at `rows`."""
 
-    takes: list[Take]
+    reads: list[BlockRead]
     seed: int | None = None
     rows: range | None = None
 
@@ -67,9 +67,9 @@ class EpochPlan:
         if not self._shuffle:
             chosen = self._blocks(share[segment.start : segment.stop])
             lasts = last_of_run(chosen.blocks, chosen.runs)
-            for start in range(0, len(lasts), _UNSHUFFLED_TAKES):
-                part = slice(start, start + _UNSHUFFLED_TAKES)
-                yield Window(self._takes(chosen.at(part), lasts[part]))
+            for start in range(0, len(lasts), _UNSHUFFLED_BLOCKS):
+                part = slice(start, start + _UNSHUFFLED_BLOCKS)
+                yield Window(self._block_reads(chosen.at(part), lasts[part]))
             return
 
         chosen = self._blocks(share)
@@ -84,7 +84,7 @@ class EpochPlan:
             part = slice(edges[number] - edges[first], edges[number + 1] - edges[first])
             low, high = int(rows[number]), int(rows[number + 1])
             yield Window(
-                self._takes(chosen.at(part), lasts[part]),
+                self._block_reads(chosen.at(part), lasts[part]),
                 window_seed(self._shuffle, self._epoch, segment.rank, number),
                 range(max(segment.start, low) - low, min(segment.stop, high) - low),
             )
@@ -124,14 +124,14 @@ class EpochPlan:
             np.flatnonzero(lows < highs)
         )
 
-    def _takes(self, chosen: _Blocks, last_blocks: Ints) -> list[Take]:
+    def _block_reads(self, chosen: _Blocks, last_blocks: Ints) -> list[BlockRead]:
         step = self._subset.step
         starts = self._subset.start + chosen.lows * step - self._table.firsts[chosen.blocks]
         stops = starts + (chosen.highs - chosen.lows - 1) * step + 1
         keeps = [
             range(start, stop, step) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
         ]
-        return self._table.takes(chosen.blocks, keeps, chosen.runs, last_blocks)
+        return self._table.reads(chosen.blocks, keeps, chosen.runs, last_blocks)
 
 
 def window_seed(shuffle: Shuffle, epoch: int, rank: int, number: int) -> int:

@@ -1,7 +1,7 @@
 """A stream's position, and its saved form. docs/shuffling.md gives the format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from .._options import whole_number
@@ -30,6 +30,7 @@ class Position:
     cursors: tuple[Cursor, ...] = ()
     next_run: int = 0
     rows: int = 0
+    intact: int | None = None  # the records of a shuffle window in which damage was skipped
 
     @property
     def numbers(self) -> list[int]:
@@ -39,6 +40,8 @@ class Position:
 
 @dataclass(frozen=True)
 class State:
+    """A position, with all that must stay the same for it to keep its meaning."""
+
     position: Position
     order: dict[str, Any]  # the options that decide the order
     epoch: int | None = None  # of the last batch received
@@ -52,6 +55,8 @@ class State:
 
     def to_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = _as_json({"version": VERSION, **asdict(self)})
+        if self.position.intact is None:
+            del saved["position"]["intact"]
         return saved
 
 
@@ -79,6 +84,7 @@ def load_state(saved: Any) -> State:
             history=tuple((natural(world_size, 1), natural(rows)) for world_size, rows in at["history"]),
             cursors=tuple(Cursor(*map(natural, cursor)) for cursor in at["cursors"]),
             **{name: natural(at[name]) for name in ("epoch", "window", "next_run", "rows")},
+            intact=natural(at["intact"]) if "intact" in at else None,
         )
         epoch, step, records = (
             None if saved[n] is None else natural(saved[n]) for n in ("epoch", "step", "records")
@@ -99,6 +105,24 @@ def check_order(saved: dict[str, Any], current: dict[str, Any]) -> None:
             raise ValueError(
                 f"the state is for {name}={saved.get(name)!r}, but the stream has {value!r}{hint}"
             )
+
+
+def check_window(start: Position, records: int, damage: str | None) -> Position:
+    """Return the start of an unindexed shuffle window that has turned out to hold `records` intact ones.
+
+    The permutation depends on their number. So a partly consumed window can only be resumed if it has
+    lost as many as it had when the state was saved.
+    """
+    intact = records if damage else None
+    if start.rows and start.intact != intact:
+        raise ValueError(
+            f"the shuffle window that the state is in now has {records} intact records, which is not what "
+            f"the state recorded ({damage or 'no damage is left'}), so resuming would lose some records and "
+            f"repeat others. To read the window again, which repeats up to {start.rows}, set "
+            "state['position']['rows'] to 0. If the state is from a release that did not record damage, and "
+            f"the damage is older than the state, set state['position']['intact'] to {records}"
+        )
+    return replace(start, intact=intact)
 
 
 def fingerprint(names: Sequence[str], sizes: Sequence[int]) -> dict[str, Any]:

@@ -1,115 +1,119 @@
-"""The order stage with an index: it carries out the plan of each epoch."""
+"""The source stage with an index: it reads the blocks that each epoch's plan asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from .._errors import logger
-from .._format.rows import Loss, Rows
-from .._order.blocks import BlockTable, Take
+from .._format.records import HOLE, RecordRefs
+from .._io.blocks import BlockRecords, open_blocks
+from .._io.context import IOContext
+from .._io.memory import footprint
+from .._io.records import RecordReader, RecordReaders
+from .._order.blocks import BlockRead
 from .._order.plan import EpochPlan, Window
 from .._order.schedule import RankEpoch
 from .._order.state import Position
-from .._storage.files import File
-from .items import EpochEnd
-from .ordering import Outbox, ahead, epoch_starts, window_rows
-from .reader import RunReader
-from .session import Session
+from .._tasks.channel import Channel
+from .._tasks.limiter import Lease
+from .items import EpochEnd, Raw, RecordBatch
+from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
+from .plan import Plan
 from .settings import Settings
-from .takes import Gathering, Readers
 
-_PIECE_BYTES = 1 << 20  # In file order, blocks are passed on in groups of this size.
+_UNSHUFFLED_BYTES = 1 << 20  # In file order, blocks are sent on in groups of this size.
 
 
-class _Read(NamedTuple):
-    take: Take
-    reader: RunReader
+class _Block(NamedTuple):
+    """A block to read, with its open reader and the window that it belongs to."""
+
+    read: BlockRead
+    reader: RecordReader
     window: Window
 
 
-class BlockOrder:
-    def __init__(
-        self, session: Session, settings: Settings, files: Sequence[File], table: BlockTable, outbox: Outbox
-    ) -> None:
-        self._session, self._settings, self._files, self._table, self._outbox = (
-            session,
-            settings,
-            files,
-            table,
-            outbox,
-        )
-        self._subset, self._schedule = settings.subset_of(table.records), settings.schedule(table.records)
-        self._gathering = Gathering()
-        self._row = 0  # of this rank's epoch; the next one to be sent on
+async def read_blocks(
+    outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan, batches: range | None = None
+) -> None:
+    """Send this rank's share of each epoch; with `batches`, only the records of those batches of it."""
+    table, shuffle = plan.table, settings.shuffle
+    assert table
+    subset, schedule = settings.subset_of(table.records), settings.schedule(table.records)
+    if subset and not schedule.epoch(Position(0)).stop:
+        logger.warning("%d records make no batch for each of %d ranks", len(subset), settings.world_size)
+    # The blocks of uncompressed files are runs of their own, which are read one after another.
+    width = min(shuffle.interleave, len(plan.files)) if shuffle and not table.seekable.all() else 1
 
-    async def run(self, start: Position) -> None:
-        settings, table = self._settings, self._table
-        compressed = int((~table.seekable).sum())
-        width = (
-            min(settings.shuffle.interleave, len(table.seekable)) if settings.shuffle and compressed else 1
-        )
-        self._session.readahead.width = width
-        if self._subset and not self._schedule.epoch(Position(0)).stop:
-            logger.warning(
-                "%d records make no batch for each of %d ranks", len(self._subset), settings.world_size
-            )
-        steps = ahead(self._steps(start), self._session)
-        for share in steps:
-            assert isinstance(share, RankEpoch)
-            self._row = share.start
-            while isinstance(step := next(steps), _Read):
-                await self._read(step, share)
-            await self._put(share, Rows.of([Loss("", 0, 0, 0, "")] * share.holes), 0, filler=True)
-            assert isinstance(step, EpochEnd)
-            await self._outbox.queue.enqueue(step)
-
-    def _steps(self, start: Position) -> Iterator[RankEpoch | _Read | EpochEnd]:
-        settings = self._settings
-        for position in epoch_starts(settings, start):
-            share = self._schedule.epoch(position, settings.batches)
-            yield share
-            plan = EpochPlan(self._table, self._subset, settings.shuffle, settings.even, position.epoch)
+    def steps(readers: RecordReaders) -> Iterator[RankEpoch | _Block | EpochEnd]:
+        for position in epoch_starts(settings, plan.state.position):
+            yield (share := schedule.epoch(position, batches))
+            epoch = EpochPlan(table, subset, shuffle, settings.even, position.epoch)
             for segment in share.segments:
-                readers = Readers(self._session, self._files, compact=settings.shuffle is not None)
-                for window in plan.windows(share.first_world_size, segment):
-                    yield from (_Read(take, reader, window) for take, reader in readers.pair(window.takes))
-            yield EpochEnd(position.epoch, position == Position(position.epoch) and settings.batches is None)
+                windows = epoch.windows(share.first_world_size, segment)
+                reader_for = open_blocks(readers, plan.files, settings.spec.skip)
+                yield from (
+                    _Block(read, reader_for(read), window) for window in windows for read in window.reads
+                )
+            yield EpochEnd(position.epoch, position == Position(position.epoch) and batches is None)
 
-    async def _read(self, step: _Read, share: RankEpoch) -> None:
-        take, reader, window = step
-        if not self._gathering.pieces:
-            await self._outbox.budget.room()
+    with RecordReaders(io, width, compact=shuffle is not None) as readers:
+        upcoming = look_ahead(steps(readers), io, width)
+        for share in upcoming:
+            assert isinstance(share, RankEpoch)
+            sender = _EpochSender(outbox, io, share)
+            while isinstance(step := next(upcoming), _Block):
+                await sender.add(step)
+            await sender.add_holes()
+            assert isinstance(step, EpochEnd)
+            await outbox.put(step)
+
+
+class _EpochSender:
+    """Collects one epoch's blocks into windows or groups, and sends each on with its position."""
+
+    def __init__(self, outbox: Channel[Raw], io: IOContext, share: RankEpoch) -> None:
+        self._outbox, self._io, self._share = outbox, io, share
+        self._row = share.start  # the next one to be sent
+        self._blocks, self._lease = BlockRecords(), Lease(io.memory.records, 0)
+
+    async def add(self, block: _Block) -> None:
+        read, reader, window = block
+        await self._lease.room()
+        before = len(self._blocks.pieces)
         try:
-            await self._gathering.add(take, reader)
+            await self._blocks.add(read, reader)
         except Exception:
             if window.seed is None:  # The batches before the trouble are good.
-                await self._send(share, window)
+                await self._send(window)
             raise
-        full = window.seed is None and self._gathering.size >= min(
-            _PIECE_BYTES, self._outbox.budget.limit // 4
-        )
-        if full or take is window.takes[-1]:
-            await self._send(share, window)
+        self._lease.grow(sum(map(footprint, self._blocks.pieces[before:])))
+        enough = min(_UNSHUFFLED_BYTES, self._io.memory.records.limit // 4)
+        if read is window.reads[-1] or (window.seed is None and self._blocks.size >= enough):
+            await self._send(window)
 
-    async def _send(self, share: RankEpoch, window: Window) -> None:
-        gathering, self._gathering = self._gathering, Gathering()
-        if window.rows is None:
-            rows = window_rows(gathering.pieces, gathering.keep, None, slice(None))
+    async def add_holes(self) -> None:
+        """Make up for the row that this rank may have less than the others."""
+        refs = RecordRefs.holes_only(self._share.holes)
+        await send(self._outbox, RecordBatch(self._share.epoch, refs, 0, self._advance(refs), self._lease))
+
+    async def _send(self, window: Window) -> None:
+        io, epoch, blocks, lease = self._io, self._share.epoch, self._blocks, self._lease
+        self._blocks, self._lease = BlockRecords(), Lease(io.memory.records, 0)
+        keep, record_bytes = blocks.keep(), blocks.size / (blocks.count or 1)
+        if window.seed is None or window.rows is None:
+            refs = RecordRefs.of(blocks.pieces) if keep is None else RecordRefs.of(blocks.pieces)[keep]
+            records = RecordBatch(epoch, refs, record_bytes, self._advance(refs), lease)
         else:
-            which = slice(window.rows.start, window.rows.stop)
-            rows = await self._session.decoders.submit(
-                window_rows, gathering.pieces, gathering.keep, window.seed, which
-            )
-        size = gathering.size
-        if window.rows is not None:
-            size = size * len(rows) // sum(map(len, gathering.pieces))
-        await self._put(share, rows, size)
+            wanted = slice(window.rows.start, window.rows.stop)
+            refs = await shuffled_window(io, blocks.pieces, keep, window.seed, wanted)
+            records = window_item(io, epoch, refs, record_bytes, self._advance(refs), lease)
+        if refs.holes:
+            io.metrics.skipped += int((refs.refs == HOLE).sum())
+        await send(self._outbox, records)
 
-    async def _put(self, share: RankEpoch, rows: Rows, size: int, filler: bool = False) -> None:
-        if rows.holes and not filler:
-            self._session.meter.skipped += int((rows.refs < 0).sum())
-        first, self._row = self._row, self._row + len(rows)
-        await self._outbox.put(share.epoch, rows, size, partial(_after_rows, share, first))
+    def _advance(self, refs: RecordRefs) -> "partial[Position]":
+        first, self._row = self._row, self._row + len(refs)
+        return partial(_after_rows, self._share, first)
 
 
 def _after_rows(share: RankEpoch, first: int, rows: int) -> Position:

@@ -1,138 +1,156 @@
-"""The order stage without an index: whole files, in turn or interleaved."""
+"""The source stage without an index: whole files, one after another or interleaved into windows."""
 
-import dataclasses
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.rows import Chunk, Loss, Rows
+from .._format.records import Chunk, CorruptRange, RecordRefs
+from .._io.context import IOContext
+from .._io.decompress import with_compression
+from .._io.memory import footprint
+from .._io.metrics import log_skip
+from .._io.records import RecordReader, RecordReaders
 from .._options import BLOCK_BYTES, Shuffle
 from .._order.plan import window_seed
 from .._order.shares import files_of_rank
-from .._order.state import Cursor, Position
+from .._order.state import Cursor, Position, check_window
 from .._storage.files import File
-from .._tasks.parallel import map_parallel
-from .content import detect
-from .items import EpochEnd
-from .ordering import Outbox, ahead, epoch_starts, window_rows
-from .reader import RunReader
-from .session import Session
+from .._tasks.channel import Channel
+from .items import EpochEnd, Raw, RecordBatch
+from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
+from .plan import Plan
 from .settings import Settings
-from .stats import log_skip
 
-Run = tuple[int, RunReader]
+Run: TypeAlias = tuple[int, RecordReader]  # a file's place in this rank's epoch, and its reader
 
 
-class FileOrder:
-    def __init__(self, session: Session, settings: Settings, files: Sequence[File], outbox: Outbox) -> None:
-        self._session, self._settings, self._files, self._outbox = session, settings, files, outbox
+async def read_files(outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan) -> None:
+    """Send the records of this rank's files, epoch after epoch."""
+    start, shuffle = plan.state.position, settings.shuffle
+    files = _files_of_epoch(settings, plan.files, start.epoch)
+    if any(cursor.run >= len(files) for cursor in start.cursors):
+        raise ValueError("the state is damaged: it has a cursor in a file that does not exist")
+    partly_read = await with_compression(io, [files[cursor.run] for cursor in start.cursors])
+    width = max(min(shuffle.interleave, len(files)), 1) if shuffle else 1
+    with RecordReaders(io, width, compact=shuffle is not None) as readers:
+        opened = look_ahead(_open_runs(readers, settings, plan, partly_read), io, width)
+        for position in epoch_starts(settings, start):
+            runs = (run for run in takewhile(bool, opened) if run)
+            if shuffle:
+                await _send_windows(outbox, io, shuffle, settings.rank, position, runs)
+            else:
+                # The cursor is at the last record that was consumed. Go by its offset, not by a count,
+                # since that record may have been damaged and so skipped.
+                consumed = {cursor.run: cursor.offset for cursor in position.cursors if position.rows}
+                for run, reader in runs:
+                    await send_file(outbox, io, position.epoch, run, reader, consumed.get(run, -1))
+            await outbox.put(EpochEnd(position.epoch, position == Position(position.epoch)))
 
-    async def run(self, start: Position) -> None:
-        session, shuffle = self._session, self._settings.shuffle
-        files = self._files_of(start.epoch)
-        if any(cursor.run >= len(files) for cursor in start.cursors):
-            raise ValueError("the state is damaged: it has a cursor in a file that does not exist")
-        await map_parallel(partial(detect, session), [files[cursor.run] for cursor in start.cursors], 64)
-        session.readahead.width = max(min(shuffle.interleave, len(files)), 1) if shuffle else 1
-        planned = ahead(self._runs(start), session)
-        for position in epoch_starts(self._settings, start):
-            runs = (run for run in takewhile(bool, planned) if run)
-            await (self._shuffled(position, runs, shuffle) if shuffle else self._in_turn(position, runs))
-            await self._outbox.queue.enqueue(EpochEnd(position.epoch, position == Position(position.epoch)))
 
-    def _files_of(self, epoch: int) -> list[File]:
-        settings = self._settings
-        seed = settings.shuffle.seed if settings.shuffle else None
-        return [
-            self._files[i]
-            for i in files_of_rank(len(self._files), settings.world_size, settings.rank, seed, epoch)
-        ]
+async def send_file(
+    outbox: Channel[Raw], io: IOContext, epoch: int, run: int, reader: RecordReader, consumed_offset: int = -1
+) -> None:
+    """Send a reader's records in order, except one that starts at `consumed_offset`."""
 
-    def _runs(self, start: Position) -> Iterator[Run | None]:
-        """Yield each epoch's readers, then None."""
-        reader = partial(RunReader, self._session, compact=self._settings.shuffle is not None)
-        for position in epoch_starts(self._settings, start):
-            files = self._files_of(position.epoch)
-            for run, offset, record in position.cursors:
-                yield run, reader(files[run], offset, record)
-            for run in range(position.next_run, len(files)):
-                yield run, reader(files[run], *(self._settings.span or ()))
-            yield None
+    async def next_batch() -> RecordBatch | None:
+        lease = await io.memory.records.lease(0)
+        if (chunk := await _next_chunk(io, reader)) is None:
+            return None
+        lease.grow(footprint(chunk))
+        first = int(chunk.offset == consumed_offset)
+        after = partial(_after_record, epoch, run, chunk.base, chunk.starts[first:], chunk.record + first)
+        refs = RecordRefs.of([chunk])
+        size = (chunk.end - chunk.offset) / len(chunk)
+        return RecordBatch(epoch, refs[first:] if first else refs, size, after, lease)
 
-    async def _next_chunk(self, reader: RunReader, limit: int | None = None) -> Chunk | None:
-        while isinstance(piece := await reader.next(limit), Loss):
-            log_skip(piece)
-            self._session.meter.skipped += 1
-        return piece
+    while records := await next_batch():
+        await send(outbox, records)
+        del records  # Or its buffer would live on while the next is awaited.
 
-    async def _in_turn(self, position: Position, runs: Iterator[Run]) -> None:
-        epoch, consumed = position.epoch, position.rows
-        for run, reader in runs:
-            while await self._pass_on(epoch, run, reader, consumed):
-                consumed = 0
 
-    async def _pass_on(self, epoch: int, run: int, reader: RunReader, consumed: int) -> bool:
-        await self._outbox.budget.room()
-        if not (chunk := await self._next_chunk(reader)):
-            return False
-        mark = partial(
-            _after_record, epoch, run, chunk.base, chunk.starts[consumed:], chunk.record + consumed
-        )
-        rows = Rows.of([chunk])
-        await self._outbox.put(epoch, rows[consumed:] if consumed else rows, chunk.end - chunk.offset, mark)
-        return True
+def _files_of_epoch(settings: Settings, files: Sequence[File], epoch: int) -> list[File]:
+    seed = settings.shuffle.seed if settings.shuffle else None
+    return [files[i] for i in files_of_rank(len(files), settings.world_size, settings.rank, seed, epoch)]
 
-    async def _shuffled(self, position: Position, runs: Iterator[Run], shuffle: Shuffle) -> None:
-        active = deque(islice(runs, shuffle.interleave))
-        number, consumed, next_run = position.window, position.rows, position.next_run
-        while active:
-            await self._outbox.budget.room()
-            next_run = max(next_run, *(run + 1 for run, _ in active))
-            cursors = tuple(Cursor(run, reader.offset, reader.record) for run, reader in active)
-            start = Position(position.epoch, window=number, cursors=cursors, next_run=next_run, rows=consumed)
-            next_run = await self._fill_window(start, active, runs, shuffle)
-            number, consumed = number + 1, 0
 
-    async def _fill_window(
-        self, start: Position, active: deque[Run], runs: Iterator[Run], shuffle: Shuffle
-    ) -> int:
-        """Send one window on, and return the next run that has not been opened."""
-        chunks: list[Chunk | Loss] = []
-        size, next_run = 0, start.next_run
+def _open_runs(
+    readers: RecordReaders, settings: Settings, plan: Plan, partly_read: Sequence[File]
+) -> Iterator[Run | None]:
+    """Yield each epoch's runs, then None."""
+    open_file = partial(readers.open, skip=settings.spec.skip)
+    for position in epoch_starts(settings, plan.state.position):
+        for (run, offset, record), file in zip(position.cursors, partly_read, strict=False):
+            yield run, open_file(file, offset, record)
+        files = _files_of_epoch(settings, plan.files, position.epoch)
+        for run in range(position.next_run, len(files)):
+            yield run, open_file(files[run])
+        yield None
+
+
+async def _next_chunk(
+    io: IOContext, reader: RecordReader, limit: int | None = None, lost: list[CorruptRange] | None = None
+) -> Chunk | None:
+    while isinstance(piece := await reader.next(limit), CorruptRange):
+        log_skip(piece)
+        io.metrics.skipped += 1
+        if lost is not None:
+            lost.append(piece)
+    return piece
+
+
+async def _send_windows(
+    outbox: Channel[Raw], io: IOContext, shuffle: Shuffle, rank: int, start: Position, runs: Iterator[Run]
+) -> None:
+    active = deque(islice(runs, shuffle.interleave))
+    next_run = max([start.next_run, *(run + 1 for run, _ in active)])
+
+    async def next_window(position: Position) -> RecordBatch:
+        nonlocal next_run
+        lease = await io.memory.records.lease(0)
+        cursors = tuple(Cursor(run, reader.offset, reader.record) for run, reader in active)
+        position = replace(position, cursors=cursors, next_run=next_run)
+        chunks: list[Chunk | CorruptRange] = []
+        lost: list[CorruptRange] = []
+        size = 0
         while active and size < shuffle.window_bytes:
+            await lease.room()
             run, reader = active.popleft()
             before = reader.offset
-            while chunk := await self._next_chunk(reader, (before // BLOCK_BYTES + 1) * BLOCK_BYTES):
+            while chunk := await _next_chunk(io, reader, (before // BLOCK_BYTES + 1) * BLOCK_BYTES, lost):
                 chunks.append(chunk)
+                lease.grow(footprint(chunk))
             size += reader.offset - before
             if reader.offset > before:
                 active.append((run, reader))
             elif following := next(runs, None):
                 active.append(following)
                 next_run = following[0] + 1
-        seed = window_seed(shuffle, start.epoch, self._settings.rank, start.window)
-        rows = await self._session.decoders.submit(window_rows, chunks, None, seed, slice(start.rows, None))
-        await self._outbox.put(
-            start.epoch, rows, size * len(rows) // (len(rows) + start.rows or 1), partial(_after_rows, start)
+        count = sum(map(len, chunks))
+        position = check_window(position, count, str(lost[0].error()) if lost else None)
+        seed = window_seed(shuffle, position.epoch, rank, position.window)
+        refs = await shuffled_window(io, chunks, None, seed, slice(position.rows, None))
+        return window_item(
+            io, position.epoch, refs, size / (count or 1), partial(_after_rows, position), lease
         )
-        return next_run
+
+    while active:
+        await send(outbox, await next_window(start))
+        start = Position(start.epoch, window=start.window + 1)
 
 
 def _after_record(
     epoch: int, run: int, base: int, starts: NDArray[np.int64], record: int, rows: int
 ) -> Position:
     """In file order, the window is the last record alone. So the state ignores the size of reads."""
-    return Position(
-        epoch,
-        cursors=(Cursor(run, base + int(starts[rows - 1]), record + rows - 1),),
-        next_run=run + 1,
-        rows=1,
-    )
+    cursor = Cursor(run, base + int(starts[rows - 1]), record + rows - 1)
+    return Position(epoch, cursors=(cursor,), next_run=run + 1, rows=1)
 
 
 def _after_rows(start: Position, rows: int) -> Position:
-    return dataclasses.replace(start, rows=start.rows + rows)
+    return replace(start, rows=start.rows + rows)

@@ -1,80 +1,77 @@
-"""What travels between the stages."""
+"""What travels between the stages: `RecordBatch`, then `ColumnBatch`, then `BatchGroup`."""
 
-import asyncio
-from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import DecodeError
-from .._format.rows import Rows
+from .._format.records import RecordRefs
 from .._order.state import Position
+from .._tasks.limiter import Lease
+from .positions import BatchPosition, PositionMap
 
-Mark: TypeAlias = Callable[[int], Position]  # the position after that many rows; it holds no data
+Leases: TypeAlias = tuple[Lease, ...]
 
 
 @dataclass(slots=True)
-class Piece:
-    """Raw records in their final order."""
+class RecordBatch:
+    """Raw records in their final order: one read's worth, or a shuffle window."""
 
     epoch: int
-    rows: Rows
-    size: int  # in bytes
-    mark: Mark
-    taken: int = 0  # rows that are already in a job
+    refs: RecordRefs
+    record_bytes: float  # of an average record
+    position_after: Callable[[int], Position]  # that many of the records. It must hold none of their data.
+    lease: Lease  # of `Memory.records`, until the last record is decoded
+    is_window: bool = False  # The next window may be waiting for this one's memory.
+
+
+@dataclass(slots=True)
+class ColumnBatch:
+    """Decoded records, usually those of several whole batches.
+
+    A *place* is a record's number in the item. Lost and failed records have a place but no row.
+    """
+
+    epoch: int
+    places: int
+    columns: list[Any]
+    good: NDArray[np.int64] | None  # the place of each row; None if all places have rows
+    failures: dict[int, DecodeError]  # by place
+    positions: PositionMap
+    leases: Leases = ()
+
+    @property
+    def rows(self) -> int:
+        return self.places if self.good is None else len(self.good)
 
 
 @dataclass(slots=True)
 class EpochEnd:
+    """Follows an epoch's last records."""
+
     epoch: int
-    whole: bool  # whether the stream began at its start
+    whole: bool  # whether the stream began at the epoch's start
+    leases: Leases = ()  # for the short batch that it may complete
 
 
 @dataclass(slots=True)
-class Trail:
-    """The marks of a job's parts. Positions are only worked out when someone asks for a state."""
+class OutputBatch:
+    """What the caller gets from one `next`, and where it stands afterwards."""
 
-    ends: list[int] = field(default_factory=list)
-    marks: list[tuple[Mark, int]] = field(default_factory=list)
-
-    def add(self, mark: Mark, first: int, count: int) -> None:
-        before = self.ends[-1] if self.ends else 0
-        self.ends.append(before + count)
-        self.marks.append((mark, first - before))
-
-    def position(self, rows: int) -> Position:
-        mark, shift = self.marks[bisect_left(self.ends, rows)]
-        return mark(rows + shift)
+    value: Any
+    position: BatchPosition
 
 
 @dataclass(slots=True)
-class Result:
-    columns: list[Any]
-    good: NDArray[np.int64] | None  # the job's rows that are in the columns; None for all
-    failures: dict[int, DecodeError]  # by the job's row. The other rows that are not good were holes.
+class BatchGroup:
+    """Consecutive batches, perhaps none. The leases are released when the caller has the last."""
+
+    batches: list[OutputBatch]
+    leases: Leases
 
 
-@dataclass(slots=True)
-class Job:
-    epoch: int
-    count: int
-    trail: Trail
-    result: asyncio.Future[Result]
-
-
-@dataclass(slots=True)
-class Delivery:
-    batch: Any
-    count: int  # of rows that are not repeats
-    epoch: int
-    trail: Trail
-    end: int  # the trail's rows up to the end of this batch
-    taken: Callable[[], None] | None = None  # to call when the caller has it
-
-
-# An error is an item too, so that it waits its turn behind the batches that come before it.
-Raw: TypeAlias = Piece | EpochEnd | Exception
-Decoding: TypeAlias = Job | EpochEnd | Exception
+Raw: TypeAlias = RecordBatch | EpochEnd
+Decoded: TypeAlias = ColumnBatch | EpochEnd

@@ -1,46 +1,27 @@
-"""What the two order stages share."""
+"""What the two source stages share."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.rows import Chunk, Loss, Rows
+from .._errors import out_of_memory
+from .._format.records import Chunk, CorruptRange, RecordRefs
+from .._io.context import IOContext
 from .._order.hashing import permutation
 from .._order.state import Position
-from .._tasks.budget import Budget
-from .._tasks.queues import FIFOQueue
-from .items import Mark, Piece, Raw
-from .session import Session
+from .._tasks.channel import Channel
+from .._tasks.limiter import Lease
+from .items import Raw, RecordBatch
 from .settings import Settings
 
 T = TypeVar("T")
 
-_QUEUED_PIECES = 64
-_MADE_AT_ONCE = 32  # So that their reads can share trips.
-
-
-class Outbox:
-    """The queue of raw records. A piece is charged to the budget until its last row is decoded."""
-
-    def __init__(self, session: Session, settings: Settings) -> None:
-        self.queue: FIFOQueue[Raw] = FIFOQueue(_QUEUED_PIECES)
-        # Windows are counted, not weighed: one drains while the next fills.
-        self.windows = settings.shuffle is not None
-        self.budget = Budget(2 if self.windows else session.limits.buffer_bytes // 4)
-        session.meter.fills["frame"] = self.budget.fill
-
-    def charge_of(self, piece: Piece) -> int:
-        return 1 if self.windows else piece.size
-
-    async def put(self, epoch: int, rows: Rows, size: int, mark: Mark) -> None:
-        if len(rows):
-            piece = Piece(epoch, rows, size, mark)
-            self.budget.charge(self.charge_of(piece))
-            await self.queue.enqueue(piece)
+_OPENED_AT_ONCE = 32  # So that their reads can be batched.
+_GATHER_ROWS = 1 << 16
 
 
 def epoch_starts(settings: Settings, start: Position) -> Iterator[Position]:
@@ -49,21 +30,54 @@ def epoch_starts(settings: Settings, start: Position) -> Iterator[Position]:
         yield start if epoch == start.epoch else Position(epoch)
 
 
-def ahead(items: Iterable[T], session: Session) -> Iterator[T]:
-    """Make items before they are needed. Making a reader is what starts its reads."""
+def look_ahead(items: Iterable[T], io: IOContext, width: int) -> Iterator[T]:
+    """Make items before they are needed. Opening a reader is what starts its reads."""
     items = iter(items)
-    made = deque(islice(items, max(2 * session.limits.readers, 256) + session.readahead.width))
+    made = deque(islice(items, max(2 * io.limits.readers, 256) + width))
     while made:
-        made.extend(islice(items, _MADE_AT_ONCE))
-        for _ in range(min(_MADE_AT_ONCE, len(made))):
+        made.extend(islice(items, _OPENED_AT_ONCE))
+        for _ in range(min(_OPENED_AT_ONCE, len(made))):
             yield made.popleft()
 
 
-def window_rows(
-    pieces: list[Chunk | Loss], keep: NDArray[np.int64] | None, seed: int | None, which: slice
-) -> Rows:
-    """Take the `keep` rows of the pieces (or all), permute them (or not), and return `which` of those."""
-    rows = Rows.of(pieces)
-    if keep is not None:
-        rows = rows[keep]
-    return rows[which] if seed is None else rows[permutation(len(rows), seed)[which]]
+async def send(outbox: Channel[Raw], records: RecordBatch) -> None:
+    if len(records.refs):
+        await outbox.put(records)
+    else:
+        records.lease.release()
+
+
+async def shuffled_window(
+    io: IOContext,
+    pieces: list[Chunk | CorruptRange],
+    keep: NDArray[np.bool_] | None,
+    seed: int,
+    wanted: slice,
+) -> RecordRefs:
+    """Take the pieces' records that `keep` marks (or all), permute them, and return the `wanted` ones."""
+
+    def permute() -> RecordRefs:
+        records = RecordRefs.of(pieces) if keep is None else RecordRefs.of(pieces)[keep]
+        order = permutation(len(records), seed)[wanted]
+        for start in range(0, len(order), _GATHER_ROWS):  # In place, since a window can have millions.
+            part = order[start : start + _GATHER_ROWS]
+            part[:] = records.refs[part]
+        return records.with_refs(order)
+
+    try:
+        return await io.workers.decode.submit(permute)
+    except MemoryError as error:
+        raise out_of_memory(error, f"a shuffle window with records of {pieces[0].path}") from None
+
+
+def window_item(
+    io: IOContext,
+    epoch: int,
+    refs: RecordRefs,
+    record_bytes: float,
+    position_after: Callable[[int], Position],
+    lease: Lease,
+) -> RecordBatch:
+    """However small it is, a window takes half of the budget: one drains while the next fills."""
+    lease.grow(max(-(-io.memory.records.limit // 2) - lease.amount, 0))
+    return RecordBatch(epoch, refs, record_bytes, position_after, lease, is_window=True)

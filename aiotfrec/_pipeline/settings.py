@@ -1,64 +1,104 @@
-"""The checked arguments of a stream."""
+"""The options of a stream: their one declaration, and their checked form."""
 
+import difflib
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict, TypeVar, Unpack, cast, get_type_hints
 
 import numpy as np
 
-from .._options import Limits, Shard, Shuffle, compression_name, whole_number
+from .._io.spec import make_spec
+from .._options import Limits, Shard, Shuffle, check_type, whole_number
 from .._order.schedule import Schedule
 from .._order.state import Position, State, check_order, load_state
-from .._storage.listing import Files, as_patterns
+from .._storage.listing import Files
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Source:
-    """Which files, and how to get records out of them."""
+class DatasetOptions(TypedDict, total=False):
+    """The options that mean the same in `stream` and in every adapter, each with its type and default."""
 
-    patterns: tuple[str, ...]
-    compression: str = "auto"
-    skip: bool = False
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    limits: Limits = Limits()  # noqa: RUF009  # It is frozen.
-
-
-def make_source(
-    files: Files,
-    compression: str | None = "auto",
-    storage_options: Mapping[str, Any] | None = None,
-    limits: Limits | None = None,
-    on_corrupt: str = "raise",
-) -> Source:
-    if on_corrupt not in ("raise", "skip"):
-        raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {on_corrupt!r}")
-    _check_type("limits", limits, Limits)
-    if not isinstance(storage_options, Mapping | None):  # The value is not shown: it may be a secret.
-        raise ValueError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
-    patterns = as_patterns(files)
-    return Source(
-        patterns, compression_name(compression), on_corrupt == "skip", storage_options, limits or Limits()
-    )
+    batch_size: Annotated[int, 32]
+    epochs: Annotated[int | None, 1]
+    first_epoch: Annotated[int, 0]
+    steps: Annotated[int | None, None]
+    drop_remainder: Annotated[bool, False]
+    shuffle: Annotated[bool | Shuffle | None, False]
+    subset: Annotated[slice | None, None]
+    transform: Annotated[Callable[..., Any] | None, None]
+    compression: Annotated[str | None, "auto"]
+    on_corrupt: Annotated[Literal["raise", "skip"], "raise"]
+    storage_options: Annotated[Mapping[str, Any] | None, None]
+    limits: Annotated[Limits | None, Limits()]
 
 
-@dataclass(frozen=True)
+class StreamOptions(DatasetOptions, total=False):
+    """All options of `stream`. The PyTorch adapter has its own meaning for these last three."""
+
+    shard: Annotated[Shard | None, None]
+    indexed: Annotated[bool | None, None]
+    state: Annotated[Mapping[str, Any] | None, None]
+
+
+_HINTS = get_type_hints(StreamOptions, include_extras=True)
+_DEFAULTS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+
+
+def spell_out_options(function: F) -> F:
+    """Have `help` and `inspect.signature` show each of the `StreamOptions` in place of `**options`."""
+    signature = inspect.signature(function)
+    options = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=_DEFAULTS[name], annotation=hint.__origin__
+        )
+        for name, hint in _HINTS.items()
+    ]
+    parameters = [*list(signature.parameters.values())[:-1], *options]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
+
+
 class Settings:
-    source: Source
-    batch_size: int = 32
-    epochs: int | None = 1
-    first_epoch: int = 0
-    steps: int | None = None
-    drop_remainder: bool = False
-    shuffle: Shuffle | None = None
-    shard: Shard | None = None
-    indexed: bool = False
-    subset: slice | None = None
-    transform: Callable[..., Any] | None = None
-    # For the library's own use:
-    batches: range | None = None  # only these batches of an indexed epoch
-    span: tuple[int, int, int] | None = None  # only (offset, record, end) of one uncompressed file
-    single_file: bool = False  # refuse a name that stands for several
-    short_batch_before_error: bool = False
+    """A stream's options, checked and with their defaults, and what follows from them.
+
+    `transform` and `state` are not among them: they belong to the `Stream`, not to its pipeline.
+    """
+
+    def __init__(self, files: Files, options: StreamOptions) -> None:
+        for name in options.keys() - _DEFAULTS.keys():
+            guesses = difflib.get_close_matches(name, _DEFAULTS, 1)
+            hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(_DEFAULTS)}"
+            raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
+        given = cast(StreamOptions, _DEFAULTS | options)
+        if not (given["transform"] is None or callable(given["transform"])):
+            raise ValueError(f"transform must be a function, not {given['transform']!r}")
+        self._given: StreamOptions = {**given, "transform": None, "state": None}
+        self.spec = make_spec(
+            files, given["compression"], given["storage_options"], given["limits"], given["on_corrupt"]
+        )
+        self.batch_size = whole_number("batch_size", given["batch_size"], 1)
+        self.epochs = None if given["epochs"] is None else whole_number("epochs", given["epochs"], 0)
+        self.first_epoch = whole_number("first_epoch", given["first_epoch"], 0)
+        self.steps = None if given["steps"] is None else whole_number("steps", given["steps"], 0)
+        self.drop_remainder = bool(given["drop_remainder"])
+        self.shuffle = _checked_shuffle(given["shuffle"])
+        self.subset = _checked_subset(given["subset"])
+        self.shard, indexed = given["shard"], given["indexed"]
+        check_type("shard", self.shard, Shard)
+        check_type("indexed", indexed, bool)
+        self.indexed = self.shard is not None or self.subset is not None if indexed is None else indexed
+        if not self.indexed and self.subset is not None:
+            raise ValueError("subset needs the index, so it cannot go with indexed=False")
+        if not self.indexed and self.shard and self.shard.even:
+            raise ValueError("even=True needs the index, so it cannot go with indexed=False")
+
+    def replace(self, **changes: Unpack[StreamOptions]) -> "Settings":
+        return Settings(self.spec.patterns, {**self._given, **changes})
+
+    @property
+    def seed(self) -> int:
+        return self.shuffle.seed if self.shuffle else 0
 
     @property
     def rank(self) -> int:
@@ -104,6 +144,12 @@ class Settings:
             return State(Position(self.first_epoch), self.order)
         state = load_state(saved)
         check_order(state.order, self.order)
+        epoch = state.position.epoch if state.epoch is None else state.epoch
+        if self.epochs and epoch >= self.first_epoch + self.epochs:
+            raise ValueError(
+                f"the state is in epoch {epoch}, but first_epoch={self.first_epoch} and epochs={self.epochs} "
+                "end the run before that; pass the first_epoch of the run that saved it, or more epochs"
+            )
         return state
 
     @property
@@ -119,59 +165,16 @@ class Settings:
         }
 
 
-def make_settings(
-    files: Files,
-    *,
-    batch_size: int = 32,
-    epochs: int | None = 1,
-    first_epoch: int = 0,
-    steps: int | None = None,
-    drop_remainder: bool = False,
-    shuffle: bool | Shuffle | None = False,
-    shard: Shard | None = None,
-    indexed: bool | None = None,
-    subset: slice | None = None,
-    transform: Callable[..., Any] | None = None,
-    compression: str | None = "auto",
-    on_corrupt: str = "raise",
-    storage_options: Mapping[str, Any] | None = None,
-    limits: Limits | None = None,
-) -> Settings:
-    shuffle = bool(shuffle) if isinstance(shuffle, np.bool_) else shuffle
-    if not isinstance(shuffle, bool | Shuffle | None):
+def _checked_shuffle(shuffle: Any) -> Shuffle | None:
+    if not isinstance(shuffle, bool | np.bool_ | Shuffle | None):
         raise ValueError(
             f"shuffle must be True, False or a Shuffle, such as Shuffle(seed=7), not {shuffle!r}"
         )
-    _check_type("shard", shard, Shard)
-    _check_type("indexed", indexed, bool)
-    if transform is not None and not callable(transform):
-        raise ValueError(f"transform must be a function, not {transform!r}")
-    if indexed is False and subset is not None:
-        raise ValueError("subset needs the index, so it cannot go with indexed=False")
-    if indexed is False and shard and shard.even:
-        raise ValueError("even=True needs the index, so it cannot go with indexed=False")
-    return Settings(
-        make_source(files, compression, storage_options, limits, on_corrupt),
-        whole_number("batch_size", batch_size, 1),
-        None if epochs is None else whole_number("epochs", epochs, 0),
-        whole_number("first_epoch", first_epoch, 0),
-        None if steps is None else whole_number("steps", steps, 0),
-        bool(drop_remainder),
-        Shuffle() if shuffle is True else shuffle or None,
-        shard,
-        shard is not None or subset is not None if indexed is None else indexed,
-        _checked_subset(subset),
-        transform,
-    )
-
-
-def _check_type(name: str, value: Any, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise ValueError(f"{name} must be a {kind.__name__} or None, not {value!r}")
+    return shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None
 
 
 def _checked_subset(subset: slice | None) -> slice | None:
-    _check_type("subset", subset, slice)
+    check_type("subset", subset, slice)
     if subset is None:
         return None
     parts = (("start", subset.start, None), ("stop", subset.stop, None), ("step", subset.step, 1))

@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import StorageError
 from .files import ChangedError, public
 
-_PASSING_ERRNOS = {
+_TRANSIENT_ERRNOS = {
     getattr(errno, name, errno.EIO)
     for name in (
         *("EIO", "EREMOTEIO", "ESTALE", "EAGAIN", "EINTR", "EBUSY", "ETIMEDOUT", "ENOTCONN", "ECOMM"),
@@ -16,7 +16,7 @@ _PASSING_ERRNOS = {
     )
 }
 # Base classes in aiohttp, botocore, fsspec, requests and gcsfs. By name, so that none is imported.
-_PASSING_TYPES = {
+_TRANSIENT_TYPES = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "HTTPClientError"),
     *("IncompleteReadError", "FSTimeoutError", "ChunkedEncodingError", "ChecksumError"),
 }
@@ -50,17 +50,17 @@ def _status(error: BaseException) -> int | None:
     return None
 
 
-def can_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if status := _status(error):
         return status in (408, 429) or (status >= 500 and status != 501)
     names = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
     if "CertificateError" in names or "SSLCertVerificationError" in names:
         return False
-    return bool(names & _PASSING_TYPES) or getattr(error, "errno", None) in _PASSING_ERRNOS
+    return bool(names & _TRANSIENT_TYPES) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
 
 def is_missing(error: BaseException) -> bool:
-    return _status(error) in (404, 410) or (isinstance(error, FileNotFoundError) and not can_pass(error))
+    return _status(error) in (404, 410) or (isinstance(error, FileNotFoundError) and not is_transient(error))
 
 
 def final_error(error: Exception, path: str, attempts: int, secrets: list[str]) -> OSError:

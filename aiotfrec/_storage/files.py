@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .._format.frames import Bytes
+from .._format.frames import Buffer
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 
@@ -15,7 +15,7 @@ class ChangedError(Exception):
     """The file is no longer the one that was listed."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class File:
     """One version of a file or folder, as it was when it was listed."""
 
@@ -24,10 +24,10 @@ class File:
     location: str  # for the backend
     backend: "Backend"
     size: int
-    stamp: str  # changes when the content does, and is the same on every machine
+    version: str  # changes when the content does, and is the same on every machine
     is_folder: bool = False
     identity: Any = None  # whatever else the backend compares
-    compression: str | None = None  # once it is known
+    compression: str = "auto"  # Whoever finds it out passes on a new `File`.
 
     @property
     def name(self) -> str:
@@ -52,8 +52,8 @@ class Backend(Protocol):
 
     async def glob(self, pattern: str) -> list[str]: ...
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
-        """Return exactly the ranges, and the seconds taken. If `fresh`, avoid caches."""
+    async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
+        """Return exactly the ranges, and the seconds taken. If `bypass_cache`, avoid caches."""
 
     async def write(self, path: str, data: bytes) -> None: ...
 

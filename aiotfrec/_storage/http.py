@@ -33,7 +33,7 @@ class HTTPBackend(RemoteBackend):
             allow_more_time()
             async with self._get(file.location, None) as response:
                 check_version(
-                    file, None if file.size == UNKNOWN_SIZE else response.content_length, _stamp(response)
+                    file, None if file.size == UNKNOWN_SIZE else response.content_length, _version(response)
                 )
                 async for piece in response.content.iter_chunked(1 << 20):
                     yield piece
@@ -80,7 +80,7 @@ class HTTPBackend(RemoteBackend):
                 await response.read()  # So that the connection can be used again.
             ranges, is_folder = response.status != 200, response.url.path.endswith("/")
             size = UNKNOWN_SIZE if size is None else size
-            return File(public(url), url, url, self, size, _stamp(response), is_folder, identity=ranges)
+            return File(public(url), url, url, self, size, _version(response), is_folder, identity=ranges)
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
         if not file.identity and size < file.size:
@@ -88,7 +88,7 @@ class HTTPBackend(RemoteBackend):
         async with self._get(file.location, byte_range(offset, size)) as response:
             sent = response.headers.get("Content-Range", "")
             whole = response.status == 200
-            check_version(file, response.content_length if whole else total_size(sent), _stamp(response))
+            check_version(file, response.content_length if whole else total_size(sent), _version(response))
             if whole and size < file.size:
                 raise NoRangesError
             if not whole and not sent.startswith(f"bytes {offset}-"):
@@ -99,6 +99,6 @@ class HTTPBackend(RemoteBackend):
         return data
 
 
-def _stamp(response: Any) -> str:
-    stamp: str = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
-    return stamp.strip('"')
+def _version(response: Any) -> str:
+    version: str = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
+    return version.strip('"')

@@ -1,119 +1,85 @@
-"""Files on a disk or a mount: unbuffered, positional reads through aiofiles, on daemon threads."""
+"""Files on a disk or a mount: unbuffered, positional reads, on daemon threads."""
 
 import errno
 import fnmatch
 import glob
 import os
-import resource
 import stat
-import sys
-import threading
 from collections.abc import Sequence
 
+import aiofiles.os
+
 from .._buffers import BufferPool
-from .._format.frames import Bytes, scan_ahead
+from .._format.frames import Buffer, scan_ahead
 from .._tasks.threads import DaemonPool
 from .atomic import write_whole
+from .batched_calls import Calls, call_in_parallel, call_serially, on_thread
+from .descriptors import SharedDescriptor, open_for_reading
 from .files import ChangedError, File, Request
-from .trips import Calls, in_turn, on_thread, side_by_side
-
-
-class _Descriptor:
-    """Opened by its first use and, once retired, closed by whichever thread uses it last."""
-
-    def __init__(self, location: str) -> None:
-        self._location = location
-        self._fd: int | None = None
-        self._users = 1  # its owner, until `release`
-        self._lock = threading.Lock()  # never held over a call that can block
-        self._opening = threading.Lock()
-
-    def __enter__(self) -> int:
-        with self._lock:
-            self._users += 1
-        try:
-            with self._opening:
-                if self._fd is None:
-                    self._fd = open_for_reading(self._location)
-                return self._fd
-        except BaseException:
-            self.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def open(self) -> None:
-        with self:
-            pass
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users or self._fd is None:
-                return
-            fd, self._fd = self._fd, None
-        os.close(fd)
-
-
-def open_for_reading(location: str) -> int:
-    return os.open(location, os.O_RDONLY | os.O_NONBLOCK)  # A pipe put in the file's place must not block.
 
 
 class LocalBackend:
+    """The back end for paths. Each read also verifies its records, while they are in the cache."""
+
     local = True
 
     def __init__(self, threads: DaemonPool, buffers: BufferPool, max_record_bytes: int) -> None:
         self._threads, self._buffers, self._max_record_bytes = threads, buffers, max_record_bytes
-        self._descriptors: dict[File, _Descriptor] = {}
+        self._descriptors: dict[File, SharedDescriptor] = {}
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
-        return await in_turn(self._threads, self._stat, [(path,) for path in paths], 0.01)
+        return await call_serially(self._threads, self._stat, [(path,) for path in paths], 0.01)
 
     async def stat_at_once(
         self, paths: Sequence[str], timeout_seconds: float | None
     ) -> tuple[list[File | Exception | None], float]:
-        return await side_by_side(self._threads, self._stat, [(path,) for path in paths], timeout_seconds)
+        return await call_in_parallel(self._threads, self._stat, [(path,) for path in paths], timeout_seconds)
 
     async def children(self, folder: str) -> list[str]:
         # Names only: asking each entry what it is would be one slow request after another.
-        return [os.path.join(folder, name) for name in await on_thread(self._threads, os.listdir, folder)]
+        names = await aiofiles.os.listdir(folder, executor=self._threads)  # type: ignore[call-overload]
+        return [os.path.join(folder, name) for name in names]
 
     async def glob(self, pattern: str) -> list[str]:
         return await on_thread(self._threads, _glob, pattern)
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
-        return await in_turn(self._threads, self._read, self._reads(requests, fresh), 0.1)
+    async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
+        return await call_serially(self._threads, self._read, self._reads(requests, bypass_cache), 0.1)
 
     async def read_at_once(
-        self, requests: Sequence[Request], fresh: bool, timeout_seconds: float | None
-    ) -> tuple[list[Bytes | Exception], float]:
-        return await side_by_side(self._threads, self._read, self._reads(requests, fresh), timeout_seconds)
+        self, requests: Sequence[Request], bypass_cache: bool, timeout_seconds: float | None
+    ) -> tuple[list[Buffer | Exception], float]:
+        return await call_in_parallel(
+            self._threads, self._read, self._reads(requests, bypass_cache), timeout_seconds
+        )
 
     async def write(self, path: str, data: bytes) -> None:
         await on_thread(self._threads, write_whole, path, data)
 
     def open_ahead(self, file: File) -> None:
         """If this fails, the first read tries again, and reports it."""
-        if file not in self._descriptors:
-            descriptor = self._descriptors[file] = _Descriptor(file.location)
+        if file not in self._descriptors and (descriptor := self._descriptor(file)):
             self._threads.post(descriptor.open)
 
     def forget(self, file: File) -> None:
         if descriptor := self._descriptors.pop(file, None):
-            self._threads.post(descriptor.release)  # On a mount, even closing can block.
+            self._threads.post(descriptor.close)  # On a mount, even closing can block.
 
     async def aclose(self) -> None:
         for file in list(self._descriptors):
             self.forget(file)
 
-    def _reads(self, requests: Sequence[Request], fresh: bool) -> Calls:
-        return [(file, self._descriptor(file, size), offset, size, fresh) for file, offset, size in requests]
+    def _reads(self, requests: Sequence[Request], bypass_cache: bool) -> Calls:
+        return [
+            (file, None if size == file.size else self._descriptor(file), offset, size, bypass_cache)
+            for file, offset, size in requests
+        ]
 
-    def _descriptor(self, file: File, size: int) -> _Descriptor | None:
-        if size == file.size:
-            return None  # The one read opens and closes the file.
-        return self._descriptors.get(file) or self._descriptors.setdefault(file, _Descriptor(file.location))
+    def _descriptor(self, file: File) -> SharedDescriptor | None:
+        """Return the descriptor that stays open for a file. Without one, each read opens and closes it."""
+        if file not in self._descriptors and (descriptor := SharedDescriptor.if_allowed(file.location)):
+            self._descriptors[file] = descriptor
+        return self._descriptors.get(file)
 
     def _stat(self, path: str) -> File | None:
         try:
@@ -129,18 +95,20 @@ class LocalBackend:
             path, location, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity
         )
 
-    def _read(self, file: File, descriptor: _Descriptor | None, offset: int, size: int, fresh: bool) -> Bytes:
+    def _read(
+        self, file: File, descriptor: SharedDescriptor | None, offset: int, size: int, bypass_cache: bool
+    ) -> Buffer:
         if descriptor:
             with descriptor as fd:
-                return self._read_from(fd, file, offset, size, fresh)
+                return self._read_from(fd, file, offset, size, bypass_cache)
         fd = open_for_reading(file.location)
         try:
-            return self._read_from(fd, file, offset, size, fresh)
+            return self._read_from(fd, file, offset, size, bypass_cache)
         finally:
             os.close(fd)
 
-    def _read_from(self, fd: int, file: File, offset: int, size: int, fresh: bool) -> Bytes:
-        if fresh and hasattr(os, "posix_fadvise"):
+    def _read_from(self, fd: int, file: File, offset: int, size: int, bypass_cache: bool) -> Buffer:
+        if bypass_cache and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(fd, offset & ~4095, size + 8192, os.POSIX_FADV_DONTNEED)
         buffer, filled = self._buffers.empty(size).data, 0
         while filled < size and (count := os.preadv(fd, [buffer[filled:]], offset + filled)):
@@ -150,23 +118,14 @@ class LocalBackend:
             raise OSError(
                 errno.EIO, f"the file ended at byte {offset + filled} of {file.size}; did it shrink?"
             )
-        return (
-            scan_ahead(buffer, self._max_record_bytes)
-            if file.compression in (None, "none")
-            else Bytes(buffer)
-        )
-
-
-def max_open_files() -> int:
-    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+        return scan_ahead(buffer, self._max_record_bytes)
 
 
 def check_unchanged(file: File, status: os.stat_result) -> None:
     inode, changed_ns, links = file.identity
     if status.st_size != file.size:
         raise ChangedError(f"its size went from {file.size} to {status.st_size} bytes")
-    if str(status.st_mtime_ns) != file.stamp:
+    if str(status.st_mtime_ns) != file.version:
         raise ChangedError("it was modified or replaced")
     # Some mounts make up inode numbers, so a new one alone means nothing.
     if (status.st_ino != inode and status.st_ctime_ns != changed_ns) or (links and not status.st_nlink):

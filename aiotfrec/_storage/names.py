@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .._format.index import SIDECAR_SUFFIX
 
@@ -72,7 +72,7 @@ def missing_shards(paths: Iterable[str]) -> list[str]:
     return missing
 
 
-def listed(paths: list[str]) -> str:
+def listed(paths: list[str], shown: Callable[[str], str] = os.path.basename) -> str:
     """Name some files in one line."""
     more = f" and {len(paths) - _NAMED_SHARDS} more" if len(paths) > _NAMED_SHARDS else ""
-    return ", ".join(map(os.path.basename, paths[:_NAMED_SHARDS])) + more
+    return ", ".join(map(shown, paths[:_NAMED_SHARDS])) + more

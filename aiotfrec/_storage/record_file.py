@@ -12,7 +12,7 @@ from .._errors import logger
 from .._format.frames import FRAME_BYTES, HEADER_BYTES, frame
 from .._format.index import SIDECAR_SUFFIX, IndexBuilder, sample_digest, sample_ranges
 from .._format.inflate import WINDOW_BITS
-from .._format.rows import Chunk
+from .._format.records import Chunk
 from .._options import MIB, compression_name, whole_number
 from . import names
 from .atomic import AtomicFile, write_whole

@@ -7,13 +7,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import missing_extra
-from .._format.frames import Bytes
+from .._format.frames import Buffer
 from .._options import Limits
 from .._tasks.threads import DaemonPool
 from .failures import is_missing
 from .files import ChangedError, File, Request, public
 
-_STAMP_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "updated", "created")
+_VERSION_FIELDS = (
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "updated",
+    "created",
+)
 
 
 def filesystem_class(url: str) -> Any:
@@ -61,14 +70,14 @@ class RemoteBackend:
     async def glob(self, pattern: str) -> list[str]:
         return await self._urls(pattern, await self._call("glob", await self._inner(pattern)))
 
-    async def read(self, requests: Sequence[Request], fresh: bool) -> tuple[list[Bytes], float]:
+    async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         start = time.perf_counter()
         results = []
         for file, offset, size in requests:
             data = await self._read(file, offset, size)
             if len(data) != size:
                 raise OSError(errno.EIO, f"asked for {size} bytes at {offset}, but got {len(data)}")
-            results.append(Bytes(memoryview(data)))
+            results.append(Buffer(memoryview(data)))
         return results, time.perf_counter() - start
 
     async def write(self, path: str, data: bytes) -> None:
@@ -81,8 +90,8 @@ class RemoteBackend:
         # fsspec has no way to close; these are where s3fs, gcsfs and the HTTP file system keep a session.
         if self._native and (client := getattr(self._fs, "_s3creator", None)):
             await client.__aexit__(None, None, None)
-        elif self._native and (session := getattr(self._fs, "_session", None)):
-            await session.close()
+        elif self._native and (io := getattr(self._fs, "_session", None)):
+            await io.close()
 
     def _filesystem_options(self) -> dict[str, Any]:
         return self._options
@@ -130,13 +139,13 @@ class RemoteBackend:
         is_folder = info["type"] == "directory"
         if info.get("size") is None and not is_folder:
             raise OSError(errno.ESPIPE, "the file system does not say how large the file is")
-        return File(public(url), url, location, self, int(info.get("size") or 0), _stamp(info), is_folder)
+        return File(public(url), url, location, self, int(info.get("size") or 0), _version(info), is_folder)
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
         data: bytes = await self._call("cat_file", file.location, start=offset, end=offset + size)
         self._fs.invalidate_cache(file.location)
         info = await self._call("info", file.location)
-        check_version(file, info["size"], _stamp(info))
+        check_version(file, info["size"], _version(info))
         return data
 
 
@@ -167,8 +176,8 @@ class S3Backend(RemoteBackend):
             response["Body"].close()
 
 
-def _stamp(info: Mapping[str, Any]) -> str:
-    return next((str(info[name]).strip('"') for name in _STAMP_FIELDS if info.get(name)), "")
+def _version(info: Mapping[str, Any]) -> str:
+    return next((str(info[name]).strip('"') for name in _VERSION_FIELDS if info.get(name)), "")
 
 
 def byte_range(offset: int, size: int) -> str:
@@ -180,8 +189,8 @@ def total_size(content_range: str | None) -> int | None:
     return int(total) if total.isdigit() else None
 
 
-def check_version(file: File, size: int | None, stamp: str | None) -> None:
+def check_version(file: File, size: int | None, version: str | None) -> None:
     if size is not None and size != file.size:
         raise ChangedError(f"its size went from {file.size} to {size} bytes")
-    if stamp and file.stamp and stamp.strip('"') != file.stamp:
+    if version and file.version and version.strip('"') != file.version:
         raise ChangedError("it was replaced")

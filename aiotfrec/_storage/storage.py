@@ -1,24 +1,25 @@
-"""All reading goes through one `Storage`, which picks the backend, and how requests travel to it."""
+"""The one way in to all back ends."""
 
 import asyncio
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from .._buffers import BufferPool
-from .._format.frames import Bytes
+from .._format.frames import Buffer
 from .._options import MIB, Limits
 from .._tasks.threads import DaemonPool
 from . import failures
-from .attempts import Attempts, Counters
-from .copies import Copies
+from .batched_calls import on_thread
+from .download_cache import DownloadCache
 from .files import Backend, File, Request, is_url
 from .http import UNKNOWN_SIZE, HTTPBackend, NoRangesError
 from .local import LocalBackend
 from .remote import RemoteBackend, S3Backend, filesystem_class
-from .trips import on_thread
+from .retry import Counters, RetryPolicy
 
 T = TypeVar("T")
 
@@ -27,6 +28,12 @@ _BACKENDS = {"http": HTTPBackend, "https": HTTPBackend, "s3": S3Backend, "s3a": 
 
 
 class Storage:
+    """Reads and lists files on any back end, with timeouts and retries, and measures the latency.
+
+    Small local requests are batched into one executor call: made one after another while the storage
+    is `fast`, and otherwise side by side, each on a thread of its own.
+    """
+
     def __init__(
         self, limits: Limits, options: Mapping[str, Any] | None, buffers: BufferPool, counters: Counters
     ) -> None:
@@ -34,8 +41,8 @@ class Storage:
         self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
         self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
         self._remote: dict[str, Backend] = {}
-        self._attempts = Attempts(limits, options, counters)
-        self._copies = Copies(self._local, self._attempts, self.blocking)
+        self._retry = RetryPolicy(limits, options, counters)
+        self._downloads = DownloadCache(self._local, self._retry, self.threads)
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
         self.latency = 0.0  # the median of the recent requests, in seconds; a large one counts by the MiB
@@ -46,71 +53,77 @@ class Storage:
         return self.latency < _FAST_SECONDS and not self._remote
 
     @property
-    def crew_size(self) -> int:
-        """How many slow requests should share one trip, each on a thread of its own."""
-        return 1 if self._remote else self._attempts.crew_size
+    def fan_out(self) -> int:
+        """How many slow requests should share one executor call, each on a thread of its own."""
+        return 1 if self._remote else self._retry.fan_out
+
+    @property
+    def max_requests(self) -> int:
+        return self._retry.max_requests()
 
     async def stat(self, paths: Sequence[str]) -> list[File | None]:
         """Look at many paths at once. A missing one gives None."""
         outcomes: list[File | Exception | None] = []
         if len(paths) > 1 and not any(map(is_url, paths)):
             with contextlib.suppress(OSError):  # Which of them failed shows when they are taken apart.
-                files, seconds = await self._attempts.once(partial(self._local.stat, paths))
+                files, seconds = await self._retry.once(partial(self._local.stat, paths))
                 self._note_latency(seconds / len(files))
                 outcomes += files
-            outcomes += await self._attempts.in_crews(self._stat_at_once, paths[len(outcomes) :])
-        return await self._attempts.the_rest(self._stat, paths, outcomes)
+            outcomes += await self._retry.fan_out_once(self._stat_at_once, paths[len(outcomes) :])
+        return await self._retry.retry_rest(self._stat, paths, outcomes)
 
     async def children(self, folder: str) -> list[str]:
-        return await self._attempts.until_done(folder, partial(self._backend(folder).children, folder))
+        return await self._retry.until_done(folder, partial(self._backend(folder).children, folder))
 
     async def glob(self, pattern: str) -> list[str]:
         request = partial(self._backend(pattern).glob, pattern)
         try:
-            return await self._attempts.until_done(pattern, request)
+            return await self._retry.until_done(pattern, request)
         except FileNotFoundError:
             return []
 
     async def read(
-        self, file: File, offset: int, size: int, fresh: bool = False, failure: Exception | None = None
-    ) -> Bytes:
+        self, file: File, offset: int, size: int, bypass_cache: bool = False, failure: Exception | None = None
+    ) -> Buffer:
         """Return exactly this range of the version that was listed. `failure` is that of a first attempt."""
         self.hold(file)
         try:
             while True:
-                source = self._copies.source(file)
+                source = self._downloads.source(file)
                 with contextlib.suppress(NoRangesError):
-                    request = partial(self._read, [(source, offset, size)], fresh)
-                    return (await self._attempts.until_done(file.address, request, source, True, failure))[0]
-                await self._copies.make(file)
+                    request = partial(self._read, [(source, offset, size)], bypass_cache)
+                    return (await self._retry.until_done(file.address, request, source, True, failure))[0]
+                await self._downloads.fetch(file)
         finally:
             self.release(file)
 
-    async def read_many(self, requests: Sequence[Request], fresh: bool = False) -> list[Bytes | Exception]:
+    async def read_many(
+        self, requests: Sequence[Request], bypass_cache: bool = False
+    ) -> list[Buffer | Exception]:
         """Read ranges of held files: on one thread while that is quick, the rest side by side.
 
         A failure takes the place of its range.
         """
-        outcomes: list[Bytes | Exception] = []
+        outcomes: list[Buffer | Exception] = []
         if len(requests) > 1 and self.fast:
             try:
-                outcomes += await self._attempts.once(partial(self._read, requests, fresh))
+                outcomes += await self._retry.once(partial(self._read, requests, bypass_cache))
             except Exception as error:  # Which of them failed shows when they are read apart.
-                self._counters.retries += failures.can_pass(error)
+                self._counters.retries += failures.is_transient(error)
         if len(left := requests[len(outcomes) :]) > 1 and not self._remote:
-            outcomes += await self._attempts.in_crews(partial(self._read_at_once, fresh), left)
+            outcomes += await self._retry.fan_out_once(partial(self._read_at_once, bypass_cache), left)
 
-        async def read(request: Request, failure: Exception | None) -> Bytes | Exception:
+        async def read(request: Request, failure: Exception | None) -> Buffer | Exception:
             try:
-                return await self.read(*request, fresh, failure)
+                return await self.read(*request, bypass_cache, failure)
             except Exception as error:
                 return error
 
-        return await self._attempts.the_rest(read, requests, outcomes)
+        return await self._retry.retry_rest(read, requests, outcomes)
 
     async def write(self, path: str, data: bytes) -> None:
         """Write a small file, all or nothing."""
-        await self._attempts.until_done(path, partial(self._backend(path).write, path, data))
+        await self._retry.until_done(path, partial(self._backend(path).write, path, data))
 
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
@@ -125,7 +138,7 @@ class Storage:
         self._holds[file] -= 1
         if not self._holds[file]:
             del self._holds[file]
-            source = self._copies.source(file)
+            source = self._downloads.source(file)
             source.backend.forget(source)
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
@@ -138,7 +151,8 @@ class Storage:
             for backend in (self._local, *self._remote.values()):
                 await backend.aclose()
         finally:
-            self._copies.remove(self.threads)
+            self._retry.close()
+            self._downloads.remove()
             self.threads.shutdown()
 
     def _backend(self, path: str) -> Backend:
@@ -156,10 +170,10 @@ class Storage:
 
     async def _stat(self, path: str, failure: Exception | None) -> File | None:
         request = partial(self._backend(path).stat, [path])
-        (file,), seconds = await self._attempts.until_done(path, request, failure=failure)
+        (file,), seconds = await self._retry.until_done(path, request, failure=failure)
         self._note_latency(seconds)
         if file and file.size == UNKNOWN_SIZE and not file.is_folder:
-            await self._copies.make(file)
+            return replace(file, size=(await self._downloads.fetch(file)).size)
         return file
 
     async def _stat_at_once(
@@ -170,20 +184,20 @@ class Storage:
             self._note_latency(seconds / answered)
         return outcomes
 
-    async def _read(self, requests: Sequence[Request], fresh: bool) -> list[Bytes]:
-        buffers, seconds = await requests[0][0].backend.read(requests, fresh)
+    async def _read(self, requests: Sequence[Request], bypass_cache: bool) -> list[Buffer]:
+        buffers, seconds = await requests[0][0].backend.read(requests, bypass_cache)
         self._note_read(buffers, seconds)
         return buffers
 
     async def _read_at_once(
-        self, fresh: bool, requests: Sequence[Request], timeout_seconds: float | None
-    ) -> list[Bytes | Exception]:
-        outcomes, seconds = await self._local.read_at_once(requests, fresh, timeout_seconds)
-        if buffers := [outcome for outcome in outcomes if isinstance(outcome, Bytes)]:
+        self, bypass_cache: bool, requests: Sequence[Request], timeout_seconds: float | None
+    ) -> list[Buffer | Exception]:
+        outcomes, seconds = await self._local.read_at_once(requests, bypass_cache, timeout_seconds)
+        if buffers := [outcome for outcome in outcomes if isinstance(outcome, Buffer)]:
             self._note_read(buffers, seconds)
         return outcomes
 
-    def _note_read(self, buffers: list[Bytes], seconds: float) -> None:
+    def _note_read(self, buffers: list[Buffer], seconds: float) -> None:
         size = sum(len(buffer.data) for buffer in buffers)
         if not self._counters.bytes:  # A mount may answer `stat` from a cache, so that was only a guess.
             self._latencies.clear()

@@ -6,8 +6,11 @@ import contextlib
 import contextvars
 import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
+
+from .notifier import running_future, running_loop, settled
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -15,58 +18,75 @@ R = TypeVar("R")
 _EXIT_SECONDS = 0.8  # How long a caller waits for the thread to wind down.
 
 
-def running_future() -> concurrent.futures.Future[Any]:
-    """Return a future that those who wait for it cannot cancel."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
 class LoopThread(Generic[T]):
-    """Runs `main()`. `done` gets its outcome after the loop has closed."""
+    """Runs `main()` on a uvloop in a daemon thread. `done` gets the outcome after the loop has closed."""
 
     def __init__(self, main: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        import uvloop
-
         self.done: concurrent.futures.Future[T] = running_future()
-        self._pid = os.getpid()
+        self._unclaimed = [main]
+        self._threads: list[threading.Thread] = []
+        self._pid: int | None = None
         self._task: asyncio.Task[Any] | None = None
         self._cancelled = False
-        self._thread = threading.Thread(
-            target=self._run, args=(main, uvloop.new_event_loop), name="aiotfrec-loop", daemon=True
-        )
 
     def start(self) -> Self:
-        self._thread.start()
+        """Start, unless that is done.
+
+        Callers that race, or that try again after a KeyboardInterrupt, may each start a thread.
+        Only the first of those gets `main`, and the others end at once.
+        """
+        if not self._threads:
+            import uvloop
+
+            self._pid = os.getpid()
+            thread = threading.Thread(
+                target=self._run, args=(uvloop.new_event_loop,), name="aiotfrec-loop", daemon=True
+            )
+            thread.start()
+            self._threads.append(thread)
         return self
 
     @property
     def inherited(self) -> bool:
-        """Whether this is a forked child, where the thread does not exist."""
-        return os.getpid() != self._pid
+        """Whether the thread was started before a fork, and so does not exist in this process."""
+        return self._pid not in (None, os.getpid())
 
     def cancel(self) -> None:
-        """Cancel `main`, once. It takes no lock, so a finalizer may call it on any thread."""
+        """Cancel `main`, once. This takes no lock, so a finalizer may call it on any thread."""
         already, self._cancelled = self._cancelled, True
         if (task := self._task) and not already and not self.inherited:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel, context=contextvars.Context())
 
+    def cancel_with(self, owner: object) -> None:
+        """Cancel when `owner` is collected, or the interpreter exits.
+
+        The finalizer's reference is weak: an error that is kept here leads, through its traceback, to
+        the owner, which a strong one would then keep alive for ever.
+        """
+        reference = weakref.ref(self)
+
+        def cancel() -> None:
+            if thread := reference():
+                thread.cancel()
+
+        weakref.finalize(owner, cancel)
+
     def stop(self) -> None:
         """Cancel, and wait briefly for the thread."""
         self.cancel()
-        if not self.inherited and threading.current_thread() is not self._thread:
-            self._thread.join(_EXIT_SECONDS)
+        if not self.inherited:
+            self._join(_EXIT_SECONDS)
 
     async def astop(self) -> None:
         """Like `stop`, but the caller's loop runs meanwhile."""
         self.cancel()
-        if self.inherited:
-            return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_SECONDS):
-                await settled(self.done)
-            self._thread.join(0.05)  # It has only to return.
+        running_loop()
+        if self._threads and not self.inherited:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_EXIT_SECONDS):
+                    await settled(self.done)
+                self._join(0.05)  # The thread has only to return.
 
     def wait_for(self, future: concurrent.futures.Future[R], if_stopped: str) -> R:
         """Block for something that `main` is to provide. If `main` ends first, raise why."""
@@ -91,7 +111,17 @@ class LoopThread(Generic[T]):
             await self.astop()
         return self.done.result()
 
-    def _run(self, main: Callable[[], Coroutine[Any, Any, T]], new_loop: Callable[[], Any]) -> None:
+    def _join(self, seconds: float) -> None:
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(seconds)
+
+    def _run(self, new_loop: Callable[[], Any]) -> None:
+        try:
+            main = self._unclaimed.pop()
+        except IndexError:
+            return
+
         async def run() -> T:
             self._task = asyncio.current_task()
             if self._cancelled:
@@ -99,34 +129,10 @@ class LoopThread(Generic[T]):
             return await main()
 
         try:
-            with asyncio.Runner(loop_factory=new_loop) as runner:
+            # `python -X dev` is for the caller's loops. Here it would report each wait for the GIL.
+            with asyncio.Runner(debug=False, loop_factory=new_loop) as runner:
                 result = runner.run(run())
         except BaseException as error:
             self.done.set_exception(error)
         else:
             self.done.set_result(result)
-
-
-def waker() -> tuple[asyncio.Future[None], Callable[..., None]]:
-    """Return a future on the running loop, and a function that resolves it from any thread."""
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-
-    def resolve() -> None:
-        if not future.done():
-            future.set_result(None)
-
-    def wake(*_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            loop.call_soon_threadsafe(resolve)
-
-    return future, wake
-
-
-async def settled(*futures: concurrent.futures.Future[Any]) -> None:
-    """Wait until one of the futures has an outcome."""
-    if not any(future.done() for future in futures):
-        woken, wake = waker()
-        for future in futures:
-            future.add_done_callback(wake)
-        await woken

@@ -60,7 +60,7 @@ class DaemonPool:
             self._threads.append(thread)
 
 
-class Crew:
+class FanOutExecutor:
     """An executor that makes a call `size` times at once, and answers when the last has returned.
 
     It wakes the loop only once. What the calls return or raise is dropped.

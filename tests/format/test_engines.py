@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Ragged, RawFeature, VarLenFeature
+from aiotfrec._buffers import Allowance
 from aiotfrec._format.decode import Decoder
 from aiotfrec._format.padded import Batching
 
@@ -76,9 +77,9 @@ def test_native_equals_portable(features, sequence_features, some, concatenate, 
     results = []
     for engine in ("native", "portable"):
         decoder = Decoder(features, sequence_features, engine=engine)
-        decoded = decoder.decode(list(some), batching=batching)
-        batch = decoder.batches(decoded.columns, [slice(0, len(some) - len(decoded.failures))])[0]
-        errors = {row: str(error) for row, error in decoded.failures.items()}
+        columns, failures = decoder.decode(list(some), Allowance(), batching)
+        batch = decoder.batches(columns, [slice(0, len(some) - len(failures))])[0]
+        errors = {row: str(error) for row, error in failures.items()}
         results.append((errors, {name: plain(column) for name, column in batch.items()}))
     assert results[0] == results[1]
 
@@ -121,7 +122,7 @@ def test_padded_batches_are_the_same_whatever_cuts_were_expected(width, dtype, a
 
     cuts = [slice(0, 2), slice(2, 6), slice(6, 10), slice(10, 11)]
     for batching in (Batching(2, 4), Batching(4, 4), Batching(1, 1), Batching(20, 20), None):
-        columns = decoder.decode(encoded, dirty, batching).columns
+        columns = decoder.decode(encoded, Allowance(empty=dirty), batching)[0]
         for cut, batch in zip(cuts, decoder.batches(columns, cuts, dirty), strict=True):
             expected = np.zeros((len(rows[cut]), max(lengths[cut]), width), dtype)
             for place, row in zip(expected, rows[cut], strict=True):

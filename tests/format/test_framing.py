@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiotfrec._buffers import BufferPool
-from aiotfrec._format import checksummed, frames, salvage
+from aiotfrec._format import checksummed, frames, resync
 from aiotfrec._format.framer import Bounds, Framer
 from aiotfrec._format.inflate import Inflater
-from aiotfrec._format.rows import Chunk, Rows, payloads
+from aiotfrec._format.records import Chunk, RecordRefs, payloads
 
 from support import COMPRESS, framed, header
 
@@ -27,7 +27,7 @@ def run(kind, data, step):
     assert [piece.offset for piece in pieces] == [0, *(piece.end for piece in pieces)][: len(pieces)]
     assert getattr(framer, "fault", None) is None
     good = [piece for piece in pieces if isinstance(piece, Chunk)]
-    return payloads([Rows.of(good)]), [
+    return payloads([RecordRefs.of(good)]), [
         (piece.offset, piece.end) for piece in pieces if not isinstance(piece, Chunk)
     ]
 
@@ -56,7 +56,7 @@ def test_a_flip_anywhere_loses_that_record_alone(step, inner):
         for position in range(start, end):
             data = bytearray(clean)
             data[position] ^= 1
-            assert run(salvage.Salvager, bytes(data), step) == (
+            assert run(resync.ResyncingParser, bytes(data), step) == (
                 records[:index] + records[index + 1 :],
                 [(start, end)],
             )
@@ -66,12 +66,12 @@ def test_a_flip_anywhere_loses_that_record_alone(step, inner):
 def test_long_nested_frames_are_dropped():
     inner = framed(*[bytes([number]) * 100_000 for number in range(30)])
     data = framed(b"before") + bytes(12) + framed(inner)[12:] + framed(b"x" * 200_000, b"after")
-    assert run(salvage.Salvager, data, 65_536)[0] == [b"before", b"x" * 200_000, b"after"]
+    assert run(resync.ResyncingParser, data, 65_536)[0] == [b"before", b"x" * 200_000, b"after"]
 
 
 def test_records_are_held_back_only_up_to_the_horizon(monkeypatch):
-    monkeypatch.setattr(salvage, "_HORIZON_BYTES", 50_000)
-    salvager = salvage.Salvager(Bounds("file", 1 << 40, 1 << 30), 0, 0)
+    monkeypatch.setattr(resync, "_HORIZON_BYTES", 50_000)
+    salvager = resync.ResyncingParser(Bounds("file", 1 << 40, 1 << 30), 0, 0)
     assert salvager.feed(memoryview(b"garbage" + framed(b"x" * 1000))) == []
     released = sum(len(piece) for _ in range(200) for piece in salvager.feed(memoryview(framed(b"x" * 1000))))
     assert released == 202
@@ -88,7 +88,7 @@ def test_false_headers_cost_linear_work(monkeypatch):
     def cost(count):
         work.clear()
         data = (header(count * 5000) + framed(b"good")) * count + bytes(count * 5000 + 16)
-        assert run(salvage.Salvager, data, 1 << 20)[0] == [b"good"] * count
+        assert run(resync.ResyncingParser, data, 1 << 20)[0] == [b"good"] * count
         return sum(work) / count
 
     assert cost(1600) < 3 * cost(400)

@@ -70,7 +70,7 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
         else columns[s].values = exact(N * slots[s].count * slots[s].width);
         if (tfr_is_deferred(&slots[s]) && parameters[2 + 2 * s] & 128) columns[s].widths = calloc(N, sizeof(size_t));
     }
-    if (!(tfr_locate(&schema, records, N, columns, flags) & TFR_ODD)) {
+    if (!(tfr_locate(&schema, records, N, columns, flags) & TFR_NEEDS_FALLBACK)) {
         for (size_t s = 0; s < schema.slot_count; s++) {
             if (!tfr_is_deferred(&slots[s])) continue;
             measured[s] = columns[s].value_count;
@@ -80,8 +80,8 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
             columns[s].row_splits = exact((N + 1) * 8);
             columns[s].step_splits = exact((columns[s].step_count + 1) * 8);
         }
-        /* Unless a record is odd, the second pass must fill exactly what the first has measured. */
-        bool good = !(tfr_fill(&schema, N, columns, flags) & TFR_ODD);
+        /* Unless a record needs the fallback, the second pass must fill exactly what the first has measured. */
+        bool good = !(tfr_fill(&schema, N, columns, flags) & TFR_NEEDS_FALLBACK);
         for (size_t s = 0; good && s < schema.slot_count; s++) {
             const tfr_column *column = &columns[s];
             if (slots[s].layout == TFR_RAGGED) assert((size_t)column->row_splits[N] == measured[s]);

@@ -12,7 +12,7 @@ import pytest
 
 import aiotfrec
 from aiotfrec import DataLossError, Limits, Shard, Shuffle, count, open_indexed
-from aiotfrec._pipeline import indexing
+from aiotfrec._dataset import index as indexing
 
 from support import ID, baseline, example, flip, framed, ids, is_back_to, make_files, offset_of, write
 
@@ -22,9 +22,9 @@ def builds(monkeypatch):
     """The names of the files that get indexed by reading them."""
     names, real = [], indexing.build_index
 
-    def build(session, file, **options):
+    def build(io, readers, file, **options):
         names.append(file.name)
-        return real(session, file, **options)
+        return real(io, readers, file, **options)
 
     monkeypatch.setattr(indexing, "build_index", build)
     return names
@@ -95,7 +95,7 @@ def test_ranks_divide_the_work(tmp_path, builds):
 
 def test_a_rank_that_dies_while_indexing_blocks_nobody(files):
     code = f"""
-import time, aiotfrec, aiotfrec._pipeline.indexing as indexing
+import time, aiotfrec, aiotfrec._dataset.index as indexing
 indexing.build_index = lambda *_: print(flush=True) or time.sleep(600)
 aiotfrec.count({str(files[0])!r})
 """

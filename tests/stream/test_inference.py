@@ -14,7 +14,7 @@ from aiotfrec import (
     infer_features,
     stream,
 )
-from aiotfrec._pipeline import sampling
+from aiotfrec._dataset import sample
 
 from support import example, flip, make_files, offset_of, until_error, write
 
@@ -77,7 +77,7 @@ def test_16_mib_are_read_whole(tmp_path, compression):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 10_000)
 
 
 def test_the_sample_spans_the_files_whatever_the_limits(tmp_path, small_sample):

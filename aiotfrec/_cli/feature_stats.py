@@ -1,0 +1,150 @@
+"""What the records of a data set hold, feature by feature."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._features import FixedLenFeature, FixedLenSequenceFeature, ImageFeature, Schema, TensorFeature
+from .._format.codecs import TENSOR_TYPES
+from .._format.fallback import map_of
+from .._format.fields import KIND_DTYPES
+from .._format.infer import Inference, as_example
+from .._format.records import Chunk, RecordRefs, payloads
+from .values import seems, tensor_type
+
+_SHEET_IMAGES = 64
+_PENDING_NUMBERS = 4096
+
+
+def _widened(bounds: tuple[Any, Any] | None, low: Any, high: Any) -> tuple[Any, Any]:
+    return (min(bounds[0], low), max(bounds[1], high)) if bounds else (low, high)
+
+
+@dataclass
+class FeatureStats:
+    name: str
+    is_list: bool
+    kinds: set[str] = field(default_factory=set)
+    present: int = 0  # records
+    lengths: set[int] = field(default_factory=set)  # of a record's values, or a step's
+    steps: set[int] = field(default_factory=set)
+    contents: Counter[str] = field(default_factory=Counter)
+    tensors: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
+    sizes: tuple[int, int] | None = None  # of bytes values
+    sample: bytes | None = None
+    images: list[bytes] = field(default_factory=list)
+    _range: tuple[Any, Any] | None = None
+    _nans: int = 0
+    _pending: list[Any] = field(default_factory=list)  # numbers; numpy is slow on a few at a time
+
+    def add(self, steps: Any) -> None:
+        self.steps.add(len(steps))
+        present = self.is_list
+        for step in steps:
+            if not (kind := step.WhichOneof("kind")):
+                continue
+            present, values = True, getattr(step, kind).value[:]
+            if kind not in self.kinds:
+                self._flush()
+                self.kinds.add(kind)
+            self.lengths.add(len(values))
+            if kind == "bytes_list":
+                for value in values:
+                    self.add_bytes(value)
+            else:
+                self._pending += values
+        self.present += present
+        if len(self._pending) > _PENDING_NUMBERS:
+            self._flush()
+
+    def as_json(self, records: int) -> dict[str, Any]:
+        self._flush()
+        return {
+            "type": "/".join(sorted(KIND_DTYPES[kind] for kind in self.kinds)) or None,
+            "lengths": [min(self.lengths), max(self.lengths)] if self.lengths else None,
+            "steps": [min(self.steps), max(self.steps)] if self.is_list else None,
+            "missing": 1 - self.present / records,
+            "range": self._range,
+            "nans": self._nans,
+            "content": [kind for kind, _ in self.contents.most_common()],
+            "sizes": self.sizes,
+            "sample": self.sample,
+        }
+
+    def richer_feature(self) -> Any:
+        """Return the feature that decodes these bytes, if all of them allow it."""
+        if self.contents and set(self.contents) <= {"PNG", "JPEG"}:
+            return ImageFeature()
+        if (
+            set(self.contents) == {"tensor"}
+            and len({(dtype, len(shape)) for dtype, shape in self.tensors}) == 1
+        ):
+            dtypes, shapes = zip(*self.tensors, strict=True)
+            if dtypes[0] in (name for name, _ in TENSOR_TYPES.values()):
+                return TensorFeature(
+                    [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)],
+                    dtypes[0],
+                )
+        return None
+
+    def add_bytes(self, value: bytes) -> None:
+        kind = seems(value)
+        self.contents[kind] += 1
+        self.sizes = _widened(self.sizes, len(value), len(value))
+        if kind == "text" and self.sample is None:
+            self.sample = value[:400].decode(errors="ignore")[:100].encode()
+        elif kind in ("PNG", "JPEG") and len(self.images) < _SHEET_IMAGES:
+            self.images.append(value)
+        elif kind == "tensor" and (found := tensor_type(value)):
+            self.tensors.add((found[0], tuple(found[1])))
+
+    def _flush(self) -> None:
+        numbers, self._pending = np.array(self._pending), []
+        if numbers.dtype.kind == "f":
+            self._nans += int(np.isnan(numbers).sum())
+            numbers = numbers[~np.isnan(numbers)]
+        if len(numbers):
+            self._range = _widened(self._range, numbers.min().item(), numbers.max().item())
+
+
+class DatasetStats:
+    def __init__(self) -> None:
+        self.features: dict[tuple[bool, str], FeatureStats] = {}
+        self.others = FeatureStats("payload", False)  # the records that are not Examples
+        self.records = self.examples = 0
+        self._inference = Inference(lenient=True)
+
+    def add(self, chunk: Chunk) -> None:
+        rows = RecordRefs.of([chunk])
+        self._inference.add(rows)
+        self.records += len(rows)
+        for record in payloads([rows]):
+            if (message := as_example(record)) is None:
+                self.others.add_bytes(record)
+                continue
+            self.examples += 1
+            for is_list in (False, True):
+                for name, value in map_of(message, is_list).items():
+                    if (is_list, name) not in self.features:
+                        self.features[is_list, name] = FeatureStats(name, is_list)
+                    self.features[is_list, name].add(value.feature if is_list else (value,))
+
+    @property
+    def payload(self) -> str:
+        if not any(feature.kinds for feature in self.features.values()):
+            return "other" if self.records else "none"
+        kind = "SequenceExample" if any(is_list for is_list, _ in self.features) else "Example"
+        return kind if self.examples == self.records else f"{kind} and other"
+
+    def schema(self, whole: bool) -> Schema:
+        """Return the inferred features, with images and tensors decoded where that is safe."""
+        schema = self._inference.schema(whole)
+        for (is_list, name), stats in self.features.items():
+            features = schema.sequence_features if is_list else schema.features
+            stored = features.get(name)
+            single = isinstance(stored, FixedLenFeature | FixedLenSequenceFeature) and stored.shape == ()
+            if single and stats.present == self.examples:
+                features[name] = stats.richer_feature() or stored
+        return schema

@@ -1,0 +1,110 @@
+"""`aiotfrec verify` and `aiotfrec repair`"""
+
+import contextlib
+import os
+from functools import partial
+from typing import Any
+
+import click
+
+from .._dataset.verify import verify_files
+from .._format.records import CorruptRange
+from .._io.context import IOContext
+from .._io.records import RecordReaders
+from .._io.spec import FileSpec
+from .._storage.files import File, public
+from .._storage.names import missing_shards
+from .._storage.record_file import RecordFile, writing_compression
+from .options import command
+from .output import DAMAGED, counted, print_json, run_job, say, size_text
+
+
+def _corrupt_as_json(loss: CorruptRange) -> dict[str, Any]:
+    size = loss.end - loss.offset
+    return {
+        "path": loss.path,
+        "record": loss.record,
+        "offset": loss.offset,
+        "bytes": size,
+        "problem": loss.problem,
+    }
+
+
+def _say_corrupt(losses: list[CorruptRange]) -> None:
+    for loss in losses:
+        say(f"{loss.error()} ({counted(loss.end - loss.offset, 'byte')})")
+
+
+@command()
+@click.option("--parse", is_flag=True, help="Also check that each payload is an Example.")
+def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
+    """Check every checksum, and look for missing shards."""
+    reports = run_job(spec, "Verifying", partial(verify_files, parse=parse), warn=False)
+    damage = [loss for report in reports for loss in report.damage]
+    # To name one shard is to ask about that one alone.
+    named_one = len(reports) == 1 and reports[0].file.path == public(spec.patterns[0])
+    missing = [] if named_one else missing_shards(report.file.path for report in reports)
+    records, size = (
+        sum(report.records for report in reports),
+        sum(report.file.size for report in reports),
+    )
+    ok = not (damage or missing)
+    if as_json:
+        files = [{"path": r.file.path, "records": r.records, "ok": not r.damage} for r in reports]
+        found = {"damage": list(map(_corrupt_as_json, damage)), "missing_shards": missing}
+        print_json({"ok": ok, "records": records, "bytes": size, "files": files} | found)
+    else:
+        _say_corrupt(damage)
+        for path in missing:
+            say(f"{path}: the shard is missing")
+        trouble = f"{counted(len(damage), 'damaged range')}, {counted(len(missing), 'missing shard')}"
+        intact = f"{counted(records, 'intact record')} in {counted(len(reports), 'file')}, {size_text(size)}"
+        say(f"OK: {intact}" if ok else f"FAILED: {trouble}; {intact}")
+    return 0 if ok else DAMAGED
+
+
+@command(metavar="FILE")
+@click.option("-o", "--output", required=True, metavar="NEW", help="The new file; .gz or .zz compresses it.")
+@click.option("--force", is_flag=True, help="Replace NEW if it exists.")
+def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
+    """Copy every intact record to a new file."""
+
+    def check_output() -> None:
+        if os.path.lexists(output) and not force:
+            raise ValueError(f"{output} exists; --force replaces it")
+
+    async def job(io: IOContext, files: list[File]) -> tuple[int, list[CorruptRange]]:
+        if len(files) != 1:
+            raise ValueError(f"repair takes one file, but was given {len(files)}")
+        if files[0].backend.local and os.path.exists(output) and os.path.samefile(output, files[0].location):
+            raise ValueError(f"{output} is the input, which is never changed; choose another --output")
+        records, losses = 0, []
+        with RecordReaders(io) as readers, contextlib.closing(readers.open(files[0], skip=True)) as reader:
+            while piece := await reader.next():
+                if isinstance(piece, CorruptRange):
+                    losses.append(piece)
+                else:
+                    await io.workers.decode.submit(new.add_chunk, piece)
+                    records += len(piece)
+        return records, losses
+
+    check_output()
+    new = RecordFile(output, writing_compression(output, "auto"))
+    try:
+        records, losses = run_job(spec, "Repairing", job)
+        new.finish()
+        check_output()
+        new.publish()
+    finally:
+        new.discard()
+    lost_bytes = sum(loss.end - loss.offset for loss in losses)
+    if as_json:
+        lost = list(map(_corrupt_as_json, losses))
+        return print_json({"output": output, "records": records, "lost_bytes": lost_bytes, "lost": lost})
+    _say_corrupt(losses)
+    outcome = (
+        f"lost {counted(lost_bytes, 'byte')} in {counted(len(losses), 'range')}"
+        if losses
+        else "nothing was lost"
+    )
+    say(f"Wrote {counted(records, 'record')} to {output}; {outcome}")

@@ -1,0 +1,113 @@
+"""What all readers of one stream or job share, and how such a job is started."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from .._options import MIB
+from .._storage.files import File
+from .._storage.listing import find_files
+from .._storage.storage import Storage
+from .._tasks.coordinator import Coordinator
+from .._tasks.loop_thread import LoopThread
+from .._tasks.threads import DaemonPool
+from .memory import Memory
+from .metrics import Metrics
+from .spec import FileSpec
+
+T = TypeVar("T")
+
+_RECANCEL_SECONDS = 0.2
+_STUCK_SECONDS = 0.3  # A thread that has not ended by then is left behind.
+
+
+class Workers(NamedTuple):
+    """The thread pools for processor work. Each starts its threads as they are needed."""
+
+    decode: DaemonPool
+    serial: DaemonPool  # one thread, for decoding that holds the GIL
+    inflate: DaemonPool
+    transform: DaemonPool
+
+
+class IOContext:
+    """The resources of one stream or job: its tasks, memory, storage and threads. Lives on a loop thread."""
+
+    def __init__(self, spec: FileSpec, metrics: Metrics, window_bytes: int) -> None:
+        self.limits, self.metrics = spec.limits, metrics
+        self.tasks = Coordinator()
+        self.memory = Memory(self.limits, window_bytes)
+        self.storage = Storage(self.limits, spec.storage_options, self.memory.buffers, metrics)
+        threads = self.limits.decoders
+        self.workers = Workers(
+            DaemonPool("decode", threads),
+            DaemonPool("decode", 1),
+            DaemonPool("inflate", threads + 1),  # One is often between two steps.
+            DaemonPool("transform", threads),
+        )
+
+    def files_at_once(self, files: Sequence[File]) -> int:
+        """Return how many of these files a job should walk side by side."""
+        if self.storage.fast:
+            width = 2 * self.limits.decoders
+        else:
+            read_bytes = min(max((file.size for file in files), default=0), MIB)
+            width = min(self.memory.records.limit // max(read_bytes, 1), self.storage.max_requests)
+        return max(min(width, len(files)), 1)
+
+    async def aclose(self) -> None:
+        """Free everything. This blocks the loop briefly, for the threads."""
+        for pool in self.workers:
+            pool.shutdown()
+        try:
+            await self.storage.aclose()
+        finally:
+            self.memory.close()
+            deadline = time.monotonic() + _STUCK_SECONDS
+            for pool in (*self.workers, self.storage.threads):
+                pool.join(deadline)
+
+
+async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[File]:
+    """Return the files in order. If `warn`, log the shards that a folder or glob lacks."""
+    with io.metrics.waits["read"]:
+        files = await find_files(io.storage, spec.patterns, warn)
+    if spec.compression == "auto":
+        return files
+    return [replace(file, compression=spec.compression) for file in files]
+
+
+def io_thread(
+    spec: FileSpec,
+    main: Callable[[IOContext], Awaitable[T]],
+    metrics: Metrics | None = None,
+    window_bytes: int = 0,
+) -> LoopThread[T]:
+    """Return a loop thread, not yet started, that runs `main` in a new `IOContext`."""
+
+    async def call(io: IOContext) -> T:
+        return await main(io)
+
+    async def run() -> T:
+        io = IOContext(spec, metrics or Metrics(), window_bytes)
+        async with contextlib.aclosing(io), io.tasks:
+            try:
+                task = io.tasks.spawn(call(io), "main")
+                task.add_done_callback(lambda _: io.tasks.request_stop())
+                await io.tasks.wait_for_stop()
+            finally:  # A storage library may swallow a cancellation.
+                io.tasks._keep_cancelling(_RECANCEL_SECONDS)
+        return task.result()
+
+    return LoopThread(run)
+
+
+def start_job(spec: FileSpec, job: Callable[[IOContext, list[File]], Awaitable[T]]) -> LoopThread[T]:
+    """List the files and run `job` on them, on a loop thread. Take its `result()` or `aresult()`."""
+
+    async def main(io: IOContext) -> T:
+        return await job(io, await list_files(io, spec))
+
+    return io_thread(spec, main).start()

@@ -1,0 +1,59 @@
+"""The one owner of a job's memory. docs/limits.md states the bound that follows from it."""
+
+import math
+
+from .._buffers import Allowance, BufferPool
+from .._format.records import Chunk, CorruptRange
+from .._options import KIB, MIB, Limits
+from .._tasks.limiter import Budget
+
+_FAST_READ_BYTES = 8 * MIB
+_SLOW_READ_BYTES = 2 * MIB  # Less costs processor time. Some mounts serve the parts of more in turn.
+_GROUP_BYTES = 4 * MIB  # Enough to make an executor call, which costs about 100 µs, cheap.
+# A record's offset, its reference, and its place in a window's permutation; and a chunk's Python objects.
+_RECORD_OVERHEAD_BYTES, _CHUNK_OVERHEAD_BYTES = 24, 512
+
+
+class Memory:
+    """Divides `Limits` into a budget for each thing in flight, and owns the pools that arrays come from.
+
+    reads: bytes that were requested from storage, but not yet framed. See `read_ahead_bytes`.
+    inflated: bytes that were decompressed, but not yet framed.
+    records: framed records and shuffle windows, until they are decoded.
+    groups: groups of decoded batches, until the caller has them. Each gets an `allowance`.
+    transformed: batches that are in the transform or past it, until the caller has them.
+    """
+
+    def __init__(self, limits: Limits, window_bytes: int = 0) -> None:
+        self._total, quarter = limits.buffer_bytes, limits.buffer_bytes // 4
+        self.reads = Budget(2 * quarter)
+        self.inflated = Budget(quarter)
+        self.records = Budget(quarter + 2 * window_bytes)
+        self.groups = Budget(limits.prefetch)
+        self.transformed = Budget(limits.prefetch)
+        self.group_bytes = min(_GROUP_BYTES, self._total // 16)  # what a group should take, raw or decoded
+        self.buffers = BufferPool(window_bytes + quarter)  # for bytes as they were read
+        self.arrays = BufferPool()  # for batches
+
+    def read_ahead_bytes(self, width: int) -> int:
+        """Return how far to read ahead. Plain files that are read one by one get the inflaters' share too."""
+        return self.reads.limit + (0 if self.inflated.peak or width > 1 else self.inflated.limit)
+
+    def read_bytes(self, width: int, fast: bool) -> int:
+        """Return the size of one read, when `width` files are read side by side."""
+        shared = max(self._total // (8 * width), 64 * KIB)  # Each open file holds on to a few reads.
+        return max(min(_FAST_READ_BYTES if fast else _SLOW_READ_BYTES, self._total // 16, shared), 4 * KIB)
+
+    def allowance(self, batches: int) -> Allowance:
+        """Return what decoding a group may allocate. One batch cannot be split, so it may take any amount."""
+        return Allowance(2 * self.group_bytes if batches > 1 else math.inf, self.arrays.empty)
+
+    def close(self) -> None:
+        self.buffers.close()
+        self.arrays.close()
+
+
+def footprint(piece: Chunk | CorruptRange) -> int:
+    """Return what framed records take in memory. For tiny records, that is mostly their bookkeeping."""
+    stored = piece.end - piece.offset if isinstance(piece, Chunk) else 0
+    return stored + len(piece) * _RECORD_OVERHEAD_BYTES + _CHUNK_OVERHEAD_BYTES

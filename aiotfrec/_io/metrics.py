@@ -1,0 +1,119 @@
+"""What a stream has done, and where it waits."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .._errors import DecodeError, logger
+from .._format.records import CorruptRange
+
+_IDLE_SHARE = 0.15  # A consumer that waits less than this is the one who sets the pace.
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """One stage's figures in `Stats.stages`."""
+
+    fill: float  # how full the stage's output is right now, from 0 to 1
+    wait_seconds: float  # how long the next stage has waited for this one
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot of a stream.
+
+    records: rows in the batches that you have received.
+    bytes: read from storage, before inflating. It includes reading ahead and indexing.
+    retries: requests that were repeated, also to confirm a bad checksum.
+    skipped: records lost under `on_corrupt="skip"`. Unindexed, a damaged range counts as one.
+    repeated: rows that were repeated to keep the shape under `drop_remainder`.
+    bottleneck: "storage", "decoding", "transform" or "consumer".
+    stages: figures for each stage. Their names may change between releases.
+    """
+
+    records: int
+    bytes: int
+    retries: int
+    skipped: int
+    repeated: int
+    bottleneck: str
+    stages: dict[str, StageStats]
+
+
+class Stopwatch:
+    """Adds up the time in which at least one `with` block is open."""
+
+    def __init__(self) -> None:
+        self._total = self._since = 0.0
+        self._open = 0
+
+    def __enter__(self) -> None:
+        if not self._open:
+            self._since = time.perf_counter()
+        self._open += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._open -= 1
+        if not self._open:
+            self._total += time.perf_counter() - self._since
+
+    @property
+    def seconds(self) -> float:
+        return self._total + (time.perf_counter() - self._since if self._open else 0.0)
+
+
+class Metrics:
+    """The live counters behind `Stats`. Each has one thread that writes it; any thread may read them."""
+
+    def __init__(self) -> None:
+        self.bytes = self.retries = self.skipped = self.repeated = 0
+        self.waits = {
+            name: Stopwatch() for name in ("read", "inflate", "frame", "decode", "transform", "deliver")
+        }
+        self._fills: dict[str, Callable[[], float]] = {}
+        self._first_batch: tuple[float, float] | None = None  # when, and the consumer's wait until then
+        self._ended: float | None = None
+
+    @contextlib.contextmanager
+    def watching(self, fills: dict[str, Callable[[], float]]) -> Iterator[None]:
+        """Report how full each stage is through these functions, for as long as the block lasts."""
+        self._fills = fills
+        try:
+            yield
+        finally:
+            self._fills = {}
+
+    def note_first_batch(self) -> None:
+        self._first_batch = time.perf_counter(), self.waits["deliver"].seconds
+
+    def note_end(self) -> None:
+        self._ended = self._ended or time.perf_counter()
+
+    def snapshot(self, records: int) -> Stats:
+        fills = self._fills
+        stages = {
+            name: StageStats(min(fills[name](), 1.0) if name in fills else 0.0, watch.seconds)
+            for name, watch in self.waits.items()
+        }
+        counts = records, self.bytes, self.retries, self.skipped, self.repeated
+        return Stats(
+            *counts, self._bottleneck({name: stage.wait_seconds for name, stage in stages.items()}), stages
+        )
+
+    def _bottleneck(self, waits: dict[str, float]) -> str:
+        if self._first_batch:
+            since, start_up = self._first_batch
+            if waits["deliver"] - start_up < _IDLE_SHARE * ((self._ended or time.perf_counter()) - since):
+                return "consumer"
+        # An inflater that waits for a read keeps its own reader waiting too.
+        decoding = waits["decode"] + waits["frame"] + max(waits["inflate"] - waits["read"], 0.0)
+        causes = {"storage": waits["read"], "decoding": decoding, "transform": waits["transform"]}
+        return max(causes, key=causes.__getitem__)
+
+
+def log_skip(what: CorruptRange | DecodeError) -> None:
+    if isinstance(what, CorruptRange):
+        logger.warning("skipped %d bytes: %s", what.end - what.offset, what.error())
+    else:
+        logger.warning("skipped a record: %s", what)

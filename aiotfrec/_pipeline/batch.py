@@ -1,0 +1,146 @@
+"""The batch stage: it cuts decoded columns into batches, and knows where each one ends."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import DataLossError, DecodeError, out_of_memory
+from .._io.context import IOContext
+from .._ragged import concatenate
+from .._tasks.channel import Channel
+from .decode import AnyDecoder
+from .items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
+from .positions import BatchPosition, PositionMap
+from .settings import Settings
+
+
+async def cut_batches(
+    inbox: Channel[Decoded],
+    outbox: Channel[BatchGroup],
+    io: IOContext,
+    settings: Settings,
+    decoder: AnyDecoder,
+    first_step: int,
+) -> None:
+    """Send a group of batches, perhaps an empty one, for each item, until `steps` are reached."""
+    batcher = _Batcher(io, settings, decoder, first_step)
+    while not batcher.done and (item := await anext(inbox, None)):
+        group = BatchGroup([], item.leases)
+        try:
+            group.batches.extend(batcher.end_epoch(item) if isinstance(item, EpochEnd) else batcher.add(item))
+        except Exception:
+            await outbox.put(group)  # with the batches before the error
+            raise
+        await outbox.put(group)
+
+
+class _Part(NamedTuple):
+    """Some rows of an unfinished batch, from the places `[start, stop)` of `positions`."""
+
+    columns: list[Any]
+    rows: int
+    positions: PositionMap
+    start: int
+    stop: int
+
+
+class _Batcher:
+    """Cuts batches. Unindexed, a batch is `batch_size` good rows. Indexed, it is that many places.
+
+    Items normally hold whole batches, which become views. Rows are carried over, and so copied, only at
+    the edge of a window, in a batch that is larger than the budget, or after a skipped record.
+    """
+
+    def __init__(self, io: IOContext, settings: Settings, decoder: AnyDecoder, step: int) -> None:
+        self._io, self._settings, self._decoder = io, settings, decoder
+        self._step, self._records = step, 0
+        self._epoch_first_step = step
+        self._carry: list[_Part] = []
+        self._carried = 0  # rows or places, whichever a batch is counted in
+        self._last_failure: DecodeError | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._settings.steps is not None and self._step >= self._settings.steps
+
+    def add(self, item: ColumnBatch) -> Iterator[OutputBatch]:
+        """Yield the batches that an item completes."""
+        size, by_place, good = self._settings.batch_size, self._settings.indexed, item.good
+        self._last_failure = next(reversed(item.failures.values()), self._last_failure)
+        units = item.places if by_place else item.rows
+        row_ends = place_ends = list(range(size - self._carried, units + 1, size))
+        if good is not None and by_place:
+            row_ends = good.searchsorted(place_ends).tolist()
+        elif good is not None:
+            place_ends = (good[np.array(row_ends, np.int64) - 1] + 1).tolist()
+        self._carried = (self._carried + units) % size
+        rows, places = [0, *row_ends], [0, *place_ends]
+        if self._carry and row_ends:
+            self._keep(item, 0, rows[1], 0, places[1])
+            yield from self._flush(item.epoch)
+            rows, places = rows[1:], places[1:]
+        yield from self._cut(item.columns, rows, item.positions, places, item.epoch)
+        if self._carried and item.places:
+            self._keep(item, rows[-1], item.rows, places[-1], item.places)
+
+    def end_epoch(self, end: EpochEnd) -> Iterator[OutputBatch]:
+        """Yield the epoch's short batch, if there is one."""
+        settings = self._settings
+        if self._carried and not settings.drop_remainder:
+            yield from self._flush(end.epoch)
+        if end.whole and self._step == self._epoch_first_step and settings.epochs is None:
+            raise ValueError(
+                f"epoch {end.epoch} gave no batch, so epochs=None would never end: the data is empty, or "
+                f"drop_remainder is set and this rank has fewer than {settings.batch_size} records"
+            )
+        self._carry, self._carried, self._last_failure = [], 0, None
+        self._epoch_first_step = self._step
+
+    def _keep(self, item: ColumnBatch, first_row: int, row_end: int, start: int, stop: int) -> None:
+        columns = [column[first_row:row_end] for column in item.columns]
+        self._carry.append(_Part(columns, row_end - first_row, item.positions, start, stop))
+
+    def _flush(self, epoch: int) -> Iterator[OutputBatch]:
+        parts, self._carry = self._carry, []
+        positions = PositionMap.joined([part.positions for part in parts])
+        places = [parts[0].start, len(positions) - len(parts[-1].positions) + parts[-1].stop]
+        try:
+            columns = list(map(concatenate, zip(*(part.columns for part in parts), strict=True)))
+        except MemoryError as error:
+            raise out_of_memory(error, positions.files(*places)) from None
+        return self._cut(columns, [0, sum(part.rows for part in parts)], positions, places, epoch)
+
+    def _cut(
+        self, columns: list[Any], rows: list[int], positions: PositionMap, places: list[int], epoch: int
+    ) -> Iterator[OutputBatch]:
+        """Yield a batch between each two neighbours in `rows`. `places` has the same boundaries."""
+        settings = self._settings
+        cuts = list(map(slice, rows, rows[1:]))
+        if settings.steps is not None:
+            cuts = cuts[: settings.steps - self._step]
+        try:
+            values = self._decoder.batches(columns, cuts, self._io.memory.arrays.empty)
+        except MemoryError as error:
+            raise out_of_memory(error, positions.files(places[0], places[-1])) from None
+        for value, cut, start, stop in zip(values, cuts, places, places[1:], strict=False):
+            count = cut.stop - cut.start
+            if settings.drop_remainder and count < settings.batch_size:
+                value = self._filled([column[cut] for column in columns], count)
+            self._records += count
+            self._step += 1
+            yield OutputBatch(
+                value, BatchPosition(positions, start, stop, epoch, self._step - 1, self._records)
+            )
+
+    def _filled(self, columns: list[Any], count: int) -> Any:
+        """Repeat the rows of a short batch until it has its full size."""
+        size = self._settings.batch_size
+        if not count:
+            last = f"; the last was {self._last_failure}" if self._last_failure else ""
+            raise DataLossError(
+                f"all {size} records of a batch were skipped, and drop_remainder needs its shape{last}"
+            )
+        self._io.metrics.repeated += size - count
+        repeated = [concatenate([column] * -(-size // count)) for column in columns]
+        return self._decoder.batches(repeated, [slice(0, size)])[0]

@@ -1,0 +1,232 @@
+"""The decode stages: raw records are cut into tasks of whole batches, which run on threads.
+
+What records take when decoded cannot be told from their size: padding, row splits, defaults and images
+can make it a thousand times more. So a task's size follows what the last one took, and the decoder
+charges each allocation to an `Allowance` before making it. A task that would exceed its allowance
+decodes fewer batches, and the rest of it follows as a further task.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from .._buffers import Allowance, AllowanceExceededError, HeapAnchors
+from .._errors import DecodeError, out_of_memory
+from .._format.decode import Decoder, PayloadDecoder
+from .._format.padded import Batching
+from .._format.records import HOLE, RecordRefs, place_in
+from .._io.context import IOContext
+from .._native import backend
+from .._ragged import Ragged
+from .._tasks.channel import Channel
+from .._tasks.limiter import Lease
+from .items import ColumnBatch, Decoded, EpochEnd, Raw, RecordBatch
+from .positions import Excerpt, PositionMap
+
+AnyDecoder: TypeAlias = Decoder | PayloadDecoder
+
+_MAX_TASK_BATCHES = 256
+
+
+async def submit_decodes(
+    inbox: Channel[Raw],
+    outbox: Channel["DecodeTask | EpochEnd"],
+    io: IOContext,
+    decoder: AnyDecoder,
+    batch_size: int,
+) -> None:
+    """Start a task for each group of batches. `Memory.groups` limits how far decoding runs ahead."""
+    pool, pending = _DecoderPool(io, decoder), _PendingRecords(batch_size)
+
+    async def submit(flush: bool) -> None:
+        while pool.task_rows(pending, flush):
+            lease = await io.memory.groups.lease()
+            await outbox.put(pool.submit(pending.take(pool.task_rows(pending, flush)), lease))
+
+    try:
+        async for item in inbox:
+            if isinstance(item, EpochEnd):
+                await submit(flush=True)
+                pending = _PendingRecords(batch_size)
+                await outbox.put(EpochEnd(item.epoch, item.whole, (await io.memory.groups.lease(),)))
+                continue
+            pending.add(item)
+            # Holding on to most of the budget for the rest of a batch could starve the readers.
+            flush = item.is_window or pending.leased_bytes * 4 >= io.memory.records.limit * 3
+            del item  # Or a window would outlive its last task.
+            if flush or inbox.empty() or pool.fills_a_task(pending):
+                await submit(flush)
+    except Exception:  # The records before an error are good.
+        await submit(flush=True)
+        raise
+
+
+async def collect_decodes(
+    inbox: Channel["DecodeTask | EpochEnd"], outbox: Channel[Decoded], io: IOContext
+) -> None:
+    """Pass on the tasks' results in order."""
+    async for task in inbox:
+        while isinstance(task, DecodeTask):
+            with io.metrics.waits["decode"]:
+                columns, spent = await task.result
+            for lease in spent:
+                lease.release()
+            await outbox.put(columns)
+            if not task.records.rows:
+                break
+            # Later tasks may hold all of the budget, and they cannot go on before this one.
+            task = task.pool.submit(task.records, await io.memory.groups.lease(overdraft=1))
+        else:
+            await outbox.put(task)
+
+
+class _PendingRecords:
+    """A line of records that are yet to be decoded, and where the batch boundaries fall in it."""
+
+    def __init__(self, batch_size: int, begun: int = 0) -> None:
+        self.batch_size = batch_size
+        self.begun = begun  # rows of the first batch that were taken earlier
+        self.rows = self.leased_bytes = 0
+        self.record_bytes = 0.0  # of the latest records
+        self._parts: deque[tuple[RecordBatch, int, int]] = deque()  # each with the range that is left
+
+    @property
+    def epoch(self) -> int:
+        return self._parts[0][0].epoch
+
+    def add(self, item: RecordBatch, start: int = 0, stop: int | None = None) -> None:
+        stop = len(item.refs) if stop is None else stop
+        self._parts.append((item, start, stop))
+        self.rows += stop - start
+        self.leased_bytes += item.lease.amount
+        self.record_bytes = item.record_bytes
+
+    def take(self, rows: int) -> Self:
+        """Remove the first `rows`, and return them as a line of their own."""
+        front = type(self)(self.batch_size, self.begun)
+        while front.rows < rows:
+            item, start, stop = self._parts.popleft()
+            end = min(start + rows - front.rows, stop)
+            front.add(item, start, end)
+            if end < stop:
+                self._parts.appendleft((item, end, stop))
+            else:
+                self.leased_bytes -= item.lease.amount
+        self.rows -= rows
+        self.begun = (self.begun + rows) % self.batch_size
+        return front
+
+    def peek(self, rows: int) -> tuple[list[RecordRefs], PositionMap]:
+        """Return the first `rows` and their positions."""
+        parts, excerpts = [], []
+        for item, start, stop in self._parts:
+            parts.append(part := item.refs[start : min(start + rows, stop)])
+            # A copy, since a view would keep all of a window's references alive.
+            excerpts.append(Excerpt(item.position_after, start, part.paths, part.refs.copy()))
+            if not (rows := rows - len(part)):
+                break
+        return parts, PositionMap(excerpts)
+
+    def final_leases(self) -> list[Lease]:
+        """Return the leases of the items whose last record is here."""
+        return [item.lease for item, _, stop in self._parts if stop == len(item.refs)]
+
+
+@dataclass(slots=True)
+class DecodeTask:
+    """A decode that runs on a thread. Until it has its result, `records` belongs to that thread."""
+
+    result: asyncio.Future[tuple[ColumnBatch, list[Lease]]]  # with the leases of the raw records it used up
+    records: _PendingRecords  # afterwards, those that did not fit
+    pool: "_DecoderPool"
+
+
+class _DecoderPool:
+    """Runs decodes on threads, and sizes them by the memory that the last one took."""
+
+    def __init__(self, io: IOContext, decoder: AnyDecoder) -> None:
+        self._memory, self._decoder = io.memory, decoder
+        # protobuf holds the GIL: a second thread would add no speed, only a second heap to fault in.
+        self._threads = io.workers.decode if backend == "native" or decoder.slow else io.workers.serial
+        self._anchors = HeapAnchors()
+        self._row_bytes = float("inf")  # decoded. Until it has been measured, a task is one batch.
+
+    def fills_a_task(self, records: _PendingRecords) -> bool:
+        return records.rows >= self._task_batches(records) * records.batch_size
+
+    def task_rows(self, records: _PendingRecords, flush: bool) -> int:
+        """Return how many rows the next task should get: whole batches only, unless `flush`."""
+        size, wanted = records.batch_size, self._task_batches(records)
+        whole = (records.begun + records.rows) // size
+        if whole > wanted + wanted // 2:  # A little more is better than a sliver afterwards.
+            return wanted * size - records.begun
+        if flush and not (whole and self._decoder.slow):
+            return records.rows
+        return max(whole * size - records.begun, 0)
+
+    def submit(self, records: _PendingRecords, lease: Lease) -> DecodeTask:
+        result = self._threads.submit(self._decode_what_fits, records, lease)
+        result.add_done_callback(self._anchor_heap)
+        return DecodeTask(result, records, self)
+
+    def _task_batches(self, records: _PendingRecords) -> int:
+        if self._decoder.slow:
+            return 1
+        rows = self._memory.group_bytes / max(records.record_bytes, self._row_bytes, 1.0)
+        return min(max(int(rows) // records.batch_size, 1), _MAX_TASK_BATCHES)
+
+    def _decode_what_fits(self, records: _PendingRecords, lease: Lease) -> tuple[ColumnBatch, list[Lease]]:
+        """Decode from the front of `records`, and remove what was decoded, which frees the raw bytes."""
+        size, rows = records.batch_size, records.rows
+        if self._row_bytes * rows > 2 * self._memory.group_bytes:  # It is the rest of a task that was split.
+            rows = self.task_rows(records, flush=True)
+        while True:
+            batches = -(-(records.begun + rows) // size)
+            allowance = self._memory.allowance(batches)
+            parts, positions = records.peek(rows)
+            batching = Batching(min(size - records.begun, rows), min(size, rows))
+            try:
+                columns, good, failures = decode_records(self._decoder, parts, allowance, batching)
+                break
+            except AllowanceExceededError:
+                fitting = batches * self._memory.group_bytes // allowance.used_bytes
+                rows = max(fitting, 1) * size - records.begun
+            except MemoryError as error:
+                raise out_of_memory(error, positions.files(0, rows)) from None
+        self._row_bytes = allowance.used_bytes / rows
+        epoch, spent = records.epoch, records.take(rows).final_leases()
+        return ColumnBatch(epoch, rows, columns, good, failures, positions, (lease,)), spent
+
+    def _anchor_heap(self, result: asyncio.Future[tuple[ColumnBatch, list[Lease]]]) -> None:
+        if not result.cancelled() and not result.exception():
+            self._anchors.add(max(map(_last_bytes, result.result()[0].columns), key=len, default=b""))
+
+
+def decode_records(
+    decoder: AnyDecoder, parts: list[RecordRefs], allowance: Allowance, batching: Batching | None = None
+) -> tuple[list[Any], Any, dict[int, DecodeError]]:
+    """Return the `columns`, `good` and `failures` of a `ColumnBatch`. The errors name file and record."""
+    present = None
+    if any(part.holes for part in parts):
+        present = np.flatnonzero(np.concatenate([part.refs for part in parts]) != HOLE)
+        parts = [part[part.refs != HOLE] for part in parts]
+    columns, errors = decoder.decode(parts, allowance, batching)
+    good, failures = present, {}
+    if errors:
+        places = np.arange(sum(map(len, parts))) if present is None else present
+        good = np.delete(places, list(errors))
+        for index, error in errors.items():
+            path, record, offset = place_in(parts, index)
+            failures[int(places[index])] = DecodeError(error.problem, path, record, error.feature, offset)
+    return columns, good, failures
+
+
+def _last_bytes(values: Any) -> bytes:
+    while isinstance(values, Ragged):
+        values = values.values
+    if isinstance(values, np.ndarray) and values.dtype.hasobject:
+        values = values.flat[-1:].tolist()
+    return values[-1] if isinstance(values, list) and values and isinstance(values[-1], bytes) else b""
