@@ -52,7 +52,8 @@ class BufferPool:
     def _take(self, size: int) -> Array:
         step = 1 << (size.bit_length() - 5)  # Sixteen sizes for each doubling.
         rounded = -(-size // step) * step
-        for candidate in (rounded, rounded + step, rounded + 2 * step):
+        # Groups of variable-length rows differ in size, so take the best fit up to half as large again.
+        for candidate in range(rounded, size + size // 2, step):
             try:
                 memory = self._idle[candidate].pop()
             except (KeyError, IndexError):

@@ -103,6 +103,18 @@ def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
     return ragged
 
 
+def slices(column: Any, cuts: Sequence[slice]) -> list[Any]:
+    """Return `column[cut]` for each cut, which has no step. For a `Ragged` this is twice as quick."""
+    if not isinstance(column, Ragged):
+        return [column[cut] for cut in cuts]
+    values, row_splits, parts = column.values, column.row_splits, []
+    for cut in cuts:
+        splits = row_splits[cut.start : None if cut.stop is None else cut.stop + 1]
+        first = splits.item(0)
+        parts.append(unchecked_ragged(values[first : splits.item(-1)], splits - first))
+    return parts
+
+
 def splits_of(lengths: ArrayLike) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 

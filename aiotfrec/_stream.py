@@ -98,10 +98,11 @@ class Stream:
         return self
 
     async def __anext__(self) -> Any:
-        loop = running_loop()
+        if self._output.last is None:
+            running_loop()
         self._start()
         if self._transform:
-            self._transform.caller.bind(loop)
+            self._transform.caller.bind(running_loop())
         # Before taking a batch, never after: a cancellation here must lose nothing.
         await asyncio.sleep(0)
         while (batch := self._take()) is None:

@@ -10,7 +10,7 @@ from .._buffers import Allowance
 from .._errors import DecodeError, logger
 from .._features import BYTES, FeatureMap
 from .._native import backend
-from .._ragged import Array, Column, Ragged, object_array, pad, unchecked_ragged
+from .._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
 from . import fallback
 from .codecs import BadValueError, view_raw
 from .engines import (
@@ -128,8 +128,8 @@ class Decoder:
         for field, column in zip(self.fields, columns, strict=True):
             name = field.name
             if field.pad_value is None:
-                for batch, cut in zip(batches, cuts, strict=True):
-                    batch[name] = column[cut]
+                for batch, rows in zip(batches, slices(column, cuts), strict=True):
+                    batch[name] = rows
                 continue
             for batch, cut in zip(batches, cuts, strict=True):
                 batch[name], lengths = _padded(field, column, cut, empty)

@@ -38,7 +38,7 @@ class Chunk:
 
     @property
     def offset(self) -> int:
-        return self.base + int(self.starts[0])
+        return self.base + self.starts.item(0)
 
     @property
     def end(self) -> int:

@@ -7,6 +7,7 @@ decodes fewer batches, and the rest of it follows as a further task.
 """
 
 import asyncio
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -124,8 +125,9 @@ class _PendingRecords:
         parts, excerpts = [], []
         for item, start, stop in self._parts:
             parts.append(part := item.refs[start : min(start + rows, stop)])
-            # A copy, since a view would keep all of a window's references alive.
-            excerpts.append(Excerpt(item.position_after, start, part.paths, part.refs.copy()))
+            # A view would keep all of a window's references alive, and `copy` would give up the GIL.
+            refs = np.frombuffer(part.refs.tobytes(), np.int64)
+            excerpts.append(Excerpt(item.position_after, start, part.paths, refs))
             if not (rows := rows - len(part)):
                 break
         return parts, PositionMap(excerpts)
@@ -152,17 +154,17 @@ class _DecoderPool:
         # protobuf holds the GIL: a second thread would add no speed, only a second heap to fault in.
         self._threads = io.workers.decode if backend == "native" or decoder.slow else io.workers.serial
         self._anchors = HeapAnchors()
-        self._row_bytes = float("inf")  # decoded. Until it has been measured, a task is one batch.
+        self._row_bytes = math.inf  # decoded. Until it has been measured, a task is one batch.
 
     def fills_a_task(self, records: _PendingRecords) -> bool:
-        return records.rows >= self._task_batches(records) * records.batch_size
+        return records.rows >= self._task_batches(records)[0] * records.batch_size
 
     def task_rows(self, records: _PendingRecords, flush: bool) -> int:
         """Return how many rows the next task should get: whole batches only, unless `flush`."""
-        size, wanted = records.batch_size, self._task_batches(records)
+        size, (usual, most) = records.batch_size, self._task_batches(records)
         whole = (records.begun + records.rows) // size
-        if whole > wanted + wanted // 2:  # A little more is better than a sliver afterwards.
-            return wanted * size - records.begun
+        if whole > most:  # A little more is better than a sliver afterwards.
+            return usual * size - records.begun
         if flush and not (whole and self._decoder.slow):
             return records.rows
         return max(whole * size - records.begun, 0)
@@ -172,11 +174,14 @@ class _DecoderPool:
         result.add_done_callback(self._anchor_heap)
         return DecodeTask(result, records, self)
 
-    def _task_batches(self, records: _PendingRecords) -> int:
+    def _task_batches(self, records: _PendingRecords) -> tuple[int, int]:
+        """Return how many batches a task usually gets, and the most, which leaves its allowance a margin."""
         if self._decoder.slow:
-            return 1
+            return 1, 1
         rows = self._memory.group_bytes / max(records.record_bytes, self._row_bytes, 1.0)
-        return min(max(int(rows) // records.batch_size, 1), _MAX_TASK_BATCHES)
+        batches = min(rows / records.batch_size, _MAX_TASK_BATCHES)
+        most = max(int(1.75 * batches), 1)
+        return min(max(math.ceil(batches), 1), most), most
 
     def _decode_what_fits(self, records: _PendingRecords, lease: Lease) -> tuple[ColumnBatch, list[Lease]]:
         """Decode from the front of `records`, and remove what was decoded, which frees the raw bytes."""

@@ -17,6 +17,16 @@ R = TypeVar("R")
 
 _EXIT_SECONDS = 0.8  # How long a caller waits for the thread to wind down.
 
+_started: "weakref.WeakSet[LoopThread[Any]]" = weakref.WeakSet()
+
+
+def _mark_inherited() -> None:
+    for thread in _started:
+        thread.inherited = True
+
+
+os.register_at_fork(after_in_child=_mark_inherited)
+
 
 class LoopThread(Generic[T]):
     """Runs `main()` on a uvloop in a daemon thread. `done` gets the outcome after the loop has closed."""
@@ -25,7 +35,7 @@ class LoopThread(Generic[T]):
         self.done: concurrent.futures.Future[T] = running_future()
         self._unclaimed = [main]
         self._threads: list[threading.Thread] = []
-        self._pid: int | None = None
+        self.inherited = False  # whether it was started before a fork, and so stayed in the parent
         self._task: asyncio.Task[Any] | None = None
         self._cancelled = False
 
@@ -38,18 +48,13 @@ class LoopThread(Generic[T]):
         if not self._threads:
             import uvloop
 
-            self._pid = os.getpid()
+            _started.add(self)
             thread = threading.Thread(
                 target=self._run, args=(uvloop.new_event_loop,), name="aiotfrec-loop", daemon=True
             )
             thread.start()
             self._threads.append(thread)
         return self
-
-    @property
-    def inherited(self) -> bool:
-        """Whether the thread was started before a fork, and so does not exist in this process."""
-        return self._pid not in (None, os.getpid())
 
     def cancel(self) -> None:
         """Cancel `main`, once. This takes no lock, so a finalizer may call it on any thread."""

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import queue
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -49,18 +50,20 @@ class Notifier:
             self._waiters.discard(wake_ups.put)
 
     async def until(self, ready: Callable[[], object]) -> None:
-        loop, woken = running_loop(), asyncio.Event()
+        loop = running_loop()
+        while not ready():
+            woken = loop.create_future()
+            self._waiters.add(wake := partial(call_soon, loop, _resolve, woken))
+            try:
+                if not ready():
+                    await woken
+            finally:
+                self._waiters.discard(wake)
 
-        def wake(_: None) -> None:
-            call_soon(loop, woken.set)
 
-        self._waiters.add(wake)
-        try:
-            while not ready():
-                await woken.wait()
-                woken.clear()
-        finally:
-            self._waiters.discard(wake)
+def _resolve(future: asyncio.Future[None], result: None) -> None:
+    if not future.done():
+        future.set_result(result)
 
 
 def running_future() -> concurrent.futures.Future[Any]:
