@@ -9,7 +9,7 @@ STRICT := -std=c11 -Wall -Wextra -Werror
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits clean
+.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -18,6 +18,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	AIOTFREC_BACKEND=$(if $(CI),native) $(RUN) -m pytest -q -n auto --maxprocesses 4
 	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4
+
+test-adapters: $(VENV)/.test $(VENV)/.adapters
+	$(RUN) -m pytest -q -n 2 tests/adapters
 
 dist: $(VENV)/.peers
 	rm -rf dist
@@ -70,6 +73,6 @@ $(VENV)/.package: pyproject.toml setup.py $(wildcard $(NATIVE)/*.[ch]) | $(VENV)
 	$(RUN) -m pip install -q -e .
 	touch $@
 
-$(addprefix $(VENV)/.,demo test lint peers): $(VENV)/.%: $(VENV)/.package
+$(addprefix $(VENV)/.,demo test lint adapters peers): $(VENV)/.%: $(VENV)/.package
 	$(RUN) -m pip install -q --group $*
 	touch $@

@@ -13,11 +13,12 @@ from ._options import MIB
 from ._storage.batched_calls import on_thread
 from ._storage.listing import PathLike
 from ._storage.record_file import RecordFile, ShardSet, writing_compression
+from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
 
 T = TypeVar("T")
 
-_BATCH_BYTES = MIB  # A trip to the thread for each record would be slow.
+_BATCH_BYTES = MIB  # An executor call for each record would be slow.
 _TURN_SECONDS = 0.002  # How long encoding may keep the caller's loop busy.
 
 
@@ -86,19 +87,20 @@ class _WritingThread:
         if self._size >= _BATCH_BYTES:
             await self.then(lambda: None)
         elif time.monotonic() > self._turn_ends:
+            running_loop()
             await asyncio.sleep(0)
             self._turn_ends = time.monotonic() + _TURN_SECONDS
 
     async def then(self, function: Callable[[], T]) -> T:
         """Write what was collected, then call `function`. Cancelling only ends the wait."""
         payloads, self._payloads, self._size = self._payloads, [], 0
-        sink = self._sink
+        sink, loop = self._sink, running_loop()
 
         def run() -> T:
             sink(payloads)
             return function()
 
-        task = asyncio.ensure_future(on_thread(self._pool, run))
+        task = asyncio.ensure_future(on_thread(self._pool, run), loop=loop)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody may be left to look.
         return await asyncio.shield(task)
 

@@ -122,11 +122,8 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
         return Shard.from_env()
 
     def _current_settings(self) -> Settings:
-        epoch = int(self._shared[_EPOCH])
-        return self._settings.replace(
-            shard=self._shard(),
-            first_epoch=self._settings.first_epoch if epoch < 0 else epoch,
-        )
+        epoch, settings = int(self._shared[_EPOCH]), self._settings.replace(shard=self._shard())
+        return settings if epoch < 0 else settings.replace(first_epoch=epoch)
 
     def _count(self) -> int:
         if self._records is None:
@@ -152,7 +149,8 @@ class TFRecordDataset(IterableDataset):  # type: ignore[misc]
                 f"the state is for [worker, num_workers, world size, batch_size] = {extra['layout']}, "
                 f"not {layout}; to resume on another world size or batch size, save with num_workers=0"
             )
-        settings = settings.replace(first_epoch=began)
+        if began != settings.first_epoch:
+            settings = settings.replace(first_epoch=began)
         return _Pass(
             settings, self._transform, settings.start(saved), number, workers, layout, extra.get("taken", 0)
         )

@@ -13,7 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 import aiotfrec
-from aiotfrec import FixedLenFeature, Limits, Shuffle
+from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Limits, Shuffle, TensorFeature, VarLenFeature
+from aiotfrec._format.protos import Tensor
 from aiotfrec._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from aiotfrec._order.plan import EpochPlan
 from aiotfrec._order.schedule import Schedule
@@ -91,32 +92,81 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def memory_growth(files, window_bytes, indexed):
+def one_long_row_a_batch(rng):
+    short, long = (aiotfrec.encode_example({"x": [1] * length}) for length in (1, 8000))
+    return ([long] + [short] * 255) * 1000
+
+
+def sparse(rng):
+    return ({f"f{number}": 1 for number in rng.integers(2000, size=5)} for _ in range(20_000))
+
+
+def filled_tensors(rng):
+    tensor = Tensor(dtype=1, tensor_shape={"dim": [{"size": 16_384}]}, float_val=[1.0])
+    return [aiotfrec.encode_example({"x": tensor.SerializeToString()})] * 50_000
+
+
+def thirty_bytes(rng):
+    return [aiotfrec.encode_example({"i": 1})] * 13_000_000
+
+
+MEGABYTES = Workload("megabytes", sized(300, 1_000_000), 8, BLOBS)
+PADDED = {"x": FixedLenSequenceFeature([], "int64", allow_missing=True)}
+SPARSE = {f"f{number}": VarLenFeature("int64") for number in range(2000)}
+FILLED = {"x": TensorFeature([-1], "float32")}
+# The workload, how often its files are listed, the window in MiB, whether indexed, and a batch's bytes.
+MEMORY = {
+    "1 MB records": (MEGABYTES, 10, 32, False, 8e6),
+    "1 MB records, a larger window": (MEGABYTES, 10, 128, False, 8e6),
+    "1 MB records, indexed": (MEGABYTES, 10, 128, True, 8e6),
+    "padded: one row of 8,000 in 256": (
+        Workload("padded", one_long_row_a_batch, 256, PADDED),
+        1,
+        0,
+        False,
+        16.4e6,
+    ),
+    "5 of 2,000 sparse features": (Workload("sparse", sparse, 32, SPARSE), 1, 0, False, 1.5e6),
+    "tensors of 64 KiB from one fill value": (
+        Workload("filled", filled_tensors, 32, FILLED),
+        1,
+        0,
+        False,
+        2.1e6,
+    ),
+    "30-byte records": (Workload("tiny", thirty_bytes, 8192, {"i": LABEL["label"]}), 1, 128, False, 7e4),
+    "30-byte records, indexed": (
+        Workload("tiny", thirty_bytes, 8192, {"i": LABEL["label"]}),
+        1,
+        128,
+        True,
+        7e4,
+    ),
+}
+
+
+def memory_growth(title):
+    workload, copies, window_mib, indexed, _ = MEMORY[title]
+    options = {"batch_size": workload.batch_size, "indexed": indexed}
+    options["shuffle"] = window_mib > 0 and Shuffle(window_bytes=window_mib << 20)
+    batches = aiotfrec.stream(workload.files() * copies, workload.features, **options)
     reset_peak_memory()
     before = memory_bytes("VmRSS")
-    options = {
-        "batch_size": 8,
-        "epochs": 10,
-        "shuffle": Shuffle(window_bytes=window_bytes),
-        "indexed": indexed,
-    }
-    for number, _ in enumerate(aiotfrec.stream(files, BLOBS, **options)):
-        time.sleep(0.1 if number % 200 == 20 else 0.002)  # The long pauses let every buffer fill.
+    for number, _ in enumerate(batches):
+        time.sleep(0.5 if number % 200 == 20 else 0.002)  # The long pauses let every buffer fill.
     return memory_bytes("VmHWM") - before
 
 
 def memory():
-    print_header("1 MB records, ten epochs, slow consumer", "Window, MiB", "Peak growth, MiB", "Bound, MiB")
-    files, limits = Workload("megabytes", sized(300, 1_000_000), 8, BLOBS).files(), Limits()
-    for copies, window, indexed in ((1, 32, False), (1, 128, False), (1, 128, True), (10, 128, False)):
-        growth = in_fresh_process(memory_growth, files * copies, window << 20, indexed)
-        bound = limits.buffer_bytes + (2 * window + 64 << 20) + limits.prefetch * 8_000_000
-        print_row(
-            f"{300 * copies:,} MB{', indexed' * indexed}",
-            window,
-            f"{growth / 2**20:.0f}",
-            f"{bound / 2**20:.0f}",
+    print_header("A slow consumer of", "Window, MiB", "Peak growth, MiB", "Bound, MiB")
+    limits = Limits()
+    for title, (workload, _, window_mib, _, batch_bytes) in MEMORY.items():
+        workload.files()
+        growth = in_fresh_process(memory_growth, title)
+        bound = (
+            limits.buffer_bytes + (2 * window_mib + 64 << 20) + limits.prefetch * max(batch_bytes, 8 << 20)
         )
+        print_row(title, window_mib or "", f"{growth / 2**20:.0f}", f"{bound / 2**20:.0f}")
 
 
 def plan_an_epoch(history):

@@ -1,4 +1,8 @@
-"""The `aiotfrec` command."""
+"""The `aiotfrec` command.
+
+Each command is a thin layer over a job from `_dataset`, or over a stream. It raises the library's own
+errors, and `_run` turns those into one line on stderr and an exit status.
+"""
 
 import logging
 import os

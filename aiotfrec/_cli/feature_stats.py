@@ -24,6 +24,8 @@ def _widened(bounds: tuple[Any, Any] | None, low: Any, high: Any) -> tuple[Any, 
 
 @dataclass
 class FeatureStats:
+    """What `inspect` reports of one feature: its types, lengths, range and likely content."""
+
     name: str
     is_list: bool
     kinds: set[str] = field(default_factory=set)
@@ -110,6 +112,8 @@ class FeatureStats:
 
 
 class DatasetStats:
+    """Collects a `FeatureStats` for each feature, and the schema to suggest, from chunks of records."""
+
     def __init__(self) -> None:
         self.features: dict[tuple[bool, str], FeatureStats] = {}
         self.others = FeatureStats("payload", False)  # the records that are not Examples

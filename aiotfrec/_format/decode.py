@@ -57,7 +57,7 @@ class PayloadDecoder:
 
 
 class Decoder:
-    """Compiles the features once. Any number of threads may then decode with it.
+    """Decodes Examples into columns, and cuts columns into batches. Threads may share one.
 
     If the features were `inferred`, errors say what to declare, and other keys are logged.
     """

@@ -1,4 +1,4 @@
-"""Protobuf's verdict on one record that a fast decoder would not take. All errors are worded here."""
+"""The slow path: protobuf parses a record that a fast decoder has flagged. All errors are worded here."""
 
 import difflib
 from collections.abc import Iterable, Sequence

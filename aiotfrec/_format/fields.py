@@ -31,7 +31,7 @@ KIND_DTYPES = dict(zip(KINDS, ("bytes", "float32", "int64"), strict=True))
 
 
 class Layout(IntEnum):
-    """The values are those of `tfr_layout`, which explains them and `count`."""
+    """How a feature's values are laid out. `tfr_layout` in example.h explains each, and `count`."""
 
     DENSE = 0
     RAW = 1

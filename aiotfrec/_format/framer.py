@@ -15,7 +15,7 @@ BAD_PAYLOAD = "the checksum of the record's data does not match"
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """What a record of one file may claim."""
+    """The limits on a record's claimed length in one file: the file's end, and `max_record_bytes`."""
 
     path: str
     end: int  # no record reaches past this offset
@@ -41,7 +41,7 @@ def truncation(rest: bytes | memoryview, present: int) -> str:
 
 
 class Framer:
-    """Feed it the bytes from a record's start on, in pieces of any size.
+    """Splits bytes into verified records. Feed it from a record's start on, in pieces of any size.
 
     Records stay in the buffers that they came in; only one that straddles two is copied.
     At damage it sets `fault`, and `rest` to the bytes from there on, and takes no more.

@@ -17,8 +17,8 @@ FRAME_BYTES = 16  # header and footer
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-_BULK_BYTES = 256 * 1024  # In less, getting the GIL back takes longer than a chain saves.
-_SEARCH_BYTES, _SEARCH_TRIES = 256 * 1024, 200  # for the first header of a chain
+_BULK_BYTES = 256 * 1024  # In less, getting the GIL back takes longer than a bulk CRC saves.
+_SEARCH_BYTES, _SEARCH_TRIES = 256 * 1024, 200  # for the first header of a bulk CRC
 # The top of a length below 2^40, except in a run of zeros, which is never a header.
 _MAYBE_HEADER = re.compile(rb"\x00\x00\x00(?!\x00\x00\x00\x00)")
 

@@ -33,7 +33,7 @@ def sample_digest(pieces: list[bytes]) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class FileIndex:
-    """For each block that a record starts in: that record's offset, and how many start there."""
+    """One file's index: for each block, its first record's offset and its number of records."""
 
     compression: str
     offsets: NDArray[np.int64]
@@ -82,6 +82,8 @@ def parse_index(data: bytes, size: int, sample: bytes) -> FileIndex | None:
 
 @dataclass(slots=True)
 class IndexBuilder:
+    """Builds a `FileIndex` from the offsets of a file's records, given in order."""
+
     _offsets: list[int] = field(default_factory=list)
     _counts: list[int] = field(default_factory=list)
 

@@ -41,6 +41,8 @@ def unparsable_rows(rows: RecordRefs) -> list[int]:
 
 @dataclass
 class _Seen:
+    """What the sample has shown of one feature so far."""
+
     kind: str | None = None
     lengths: set[int] = field(default_factory=set)  # of a record's values, or a step's
     step_counts: set[int] = field(default_factory=set)
@@ -48,7 +50,7 @@ class _Seen:
 
 
 class Inference:
-    """Call `add` with the sample, then `schema`. If `lenient`, records that make no sense are left out."""
+    """Infers a `Schema`: `add` the sample, then call `schema`. If `lenient`, bad records are ignored."""
 
     def __init__(self, lenient: bool) -> None:
         self._lenient = lenient

@@ -17,10 +17,11 @@ _LEAST_INPUT_BYTES, _MOST_INPUT_BYTES = 16 * 1024, 1024 * 1024
 
 
 class Inflater:
-    """Call `feed`, then `inflate` until `needs_input`; at the end of the file, `finish`.
+    """A streaming gzip or zlib decompressor that reports truncation and damage in `problem`.
 
-    Damage sets `problem`. A library call that meets damage drops its output, so a `careful`
-    inflater goes back and takes that stretch byte by byte, to save all that came before.
+    Call `feed`, then `inflate` until `needs_input`; at the end of the file, `finish`. A library call
+    that meets damage drops its output, so a `careful` inflater goes back and takes that stretch byte by
+    byte, to save all that came before.
     """
 
     def __init__(self, compression: str, careful: bool) -> None:

@@ -27,7 +27,7 @@ def padded_lengths(lengths: NDArray[np.int64], batching: Batching) -> NDArray[np
 
 
 class Padded:
-    """Each batch's rows at the length of its longest, one batch after another.
+    """A column that the C decoder has padded already: each batch to its longest row, one after another.
 
     A skipped record moves the cuts. So any other slice can be had too, as a `Ragged` copy.
     """

@@ -29,6 +29,8 @@ _SCAN_RECORD_BYTES = 64 * 1024
 
 @dataclass(slots=True)
 class _Extent:
+    """A range of the file that has been classified: good records, or damage with its `problem`."""
+
     start: int
     end: int
     starts: NDArray[np.int64] | None = None  # of good records, from `start`
@@ -36,13 +38,13 @@ class _Extent:
 
 
 class ResyncingParser:
-    """Like `Framer`, but it returns a `CorruptRange` for damage and goes on. It copies all bytes."""
+    """A `Framer` that reports damage as a `CorruptRange` and finds the next record. It copies all bytes."""
 
     def __init__(self, bounds: Bounds, offset: int, record: int) -> None:
         self._bounds, self._record = bounds, record
         self._buffer = ChecksummedBuffer(offset)
         self._position = offset
-        self._searching: _Extent | None = None  # the loss whose end is being looked for
+        self._searching: _Extent | None = None  # the corrupt range whose end is being looked for
         self._suspects: deque[_Extent] = deque(maxlen=_MAX_SUSPECTS)
         self._held: deque[_Extent] = deque()
         self._ended = False
@@ -96,17 +98,17 @@ class ResyncingParser:
                     not_a_tfrecord(bytes(self._buffer.slice(0, 512)), sure=len(header) == HEADER_BYTES)
                     or problem
                 )
-            return self._lose(start, problem)
+            return self._mark_corrupt(start, problem)
         if refusal := self._bounds.refusal(start, length):
             if self._bounds.overruns(start, length):
-                return self._lose(start, refusal)
+                return self._mark_corrupt(start, refusal)
             self._too_large = refusal
             return False
         end = start + FRAME_BYTES + length
         if not self._has(end):
             return False
         if end > self._buffer.end:
-            return self._lose(start, truncation(header, present))
+            return self._mark_corrupt(start, truncation(header, present))
         if self._payload_matches(start, end):
             self._hold(_Extent(start, end, np.zeros(1, np.int64)))
         elif not self._has(end + HEADER_BYTES):
@@ -114,7 +116,7 @@ class ResyncingParser:
         elif end == self._buffer.end or header_length(self._buffer.data, end - self._buffer.base) is not None:
             self._hold(_Extent(start, end, problem=BAD_PAYLOAD))
         else:
-            return self._lose(start, BAD_PAYLOAD)
+            return self._mark_corrupt(start, BAD_PAYLOAD)
         return True
 
     def _has(self, offset: int) -> bool:
@@ -128,7 +130,7 @@ class ResyncingParser:
         self._held.append(extent)
         self._position = extent.end
 
-    def _lose(self, start: int, problem: str) -> bool:
+    def _mark_corrupt(self, start: int, problem: str) -> bool:
         if not self._close_suspect(start + 4):  # These four bytes may be a suspect's footer.
             self._searching = _Extent(start, start, problem=problem)
             self._held.append(self._searching)
@@ -136,19 +138,19 @@ class ResyncingParser:
             self._position = start + 1
         return True
 
-    def _search(self, loss: _Extent) -> bool:
+    def _search(self, corrupt: _Extent) -> bool:
         buffer = self._buffer
         found = find_header(memoryview(buffer.data), self._position - buffer.base)
         if found < 0 and not self._ended:
             self._position = max(self._position, buffer.end - HEADER_BYTES + 1)
             return False
-        self._position = loss.end = buffer.end if found < 0 else buffer.base + found
+        self._position = corrupt.end = buffer.end if found < 0 else buffer.base + found
         self._searching = None
-        self._close_suspect(loss.end)
+        self._close_suspect(corrupt.end)
         return True
 
     def _close_suspect(self, end: int) -> bool:
-        """If a suspect's record ends here, make all since its header one loss."""
+        """If a suspect's record ends here, make all since its header one corrupt range."""
         for suspect in self._suspects:
             in_reach = FRAME_BYTES <= end - suspect.start <= _HORIZON_BYTES and end <= self._buffer.end
             if in_reach and self._payload_matches(suspect.start, end):

@@ -50,6 +50,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Unknown:
+    """A feature of a TFDS class that we do not decode. It is given as stored."""
+
     path: tuple[str, ...]
     class_name: str
 

@@ -51,7 +51,7 @@ class BlockRecords:
         return mask
 
     def copies(self) -> list[Chunk]:
-        """Return each row that is kept in a buffer of its own. There must be no loss."""
+        """Return each row that is kept in a buffer of its own. There must be no corrupt range."""
         chunks = [piece for piece in self.pieces if isinstance(piece, Chunk)]
         firsts = splits_of(list(map(len, chunks)))
         rows = np.arange(self.count) if (keep := self.keep()) is None else np.flatnonzero(keep)

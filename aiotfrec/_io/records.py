@@ -1,5 +1,6 @@
 """Reading the verified records of files."""
 
+import copy
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -125,7 +126,7 @@ class RecordReader:
 
     def _raise_any_error(self) -> None:
         if self._error:
-            raise self._error
+            raise copy.copy(self._error)  # Or the reader would keep the traceback, and its frames, alive.
         if self._ready:
             first = self._ready[0]
             assert isinstance(first, CorruptRange)
@@ -170,7 +171,7 @@ class RecordReader:
             self._ready.append(piece)
 
     async def _confirmed(self, corrupt: CorruptRange) -> bool:
-        # Gzip would have to be inflated from its start for each loss; its first was confirmed.
+        # Gzip would have to be inflated from its start for each corrupt range; its first was confirmed.
         if (
             corrupt.offset == self._reread_offset
             or corrupt.checksum is None

@@ -24,6 +24,8 @@ def planning_block_bytes(total_bytes: int) -> int:
 
 
 class FileBlocks(NamedTuple):
+    """One file's blocks. Only an uncompressed file is `seekable`."""
+
     offsets: Ints
     counts: Ints
     end: int
@@ -39,12 +41,14 @@ class BlockRead(NamedTuple):
     record: int  # the number of its first record, in the file
     count_: int
     keep: Sequence[int]  # ascending
-    run: int  # Takes of one run share a reader, which ends at `run_end`.
+    run: int  # Reads of one run share a reader, which ends at `run_end`.
     run_end: int
 
 
 @dataclass(frozen=True)
 class BlockTable:
+    """Every block of a data set, in file order, as flat arrays that planning can search."""
+
     offsets: Ints  # of each block, in its file
     firsts: Ints  # the number of each block's first record in the data set; then the total
     file_starts: Ints  # each file's first block; then the number of blocks
@@ -93,7 +97,7 @@ class BlockTable:
         return list(map(BlockRead, *before, keeps, runs.tolist(), self.ends_of(last_blocks).tolist()))
 
     def reads_of_records(self, records: Ints) -> list[BlockRead]:
-        """Return the takes for some records, whose numbers must be ascending and distinct."""
+        """Return the reads for some records, whose numbers must be ascending and distinct."""
         if not len(records):
             return []
         owners = self.firsts.searchsorted(records, "right") - 1

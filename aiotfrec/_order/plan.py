@@ -19,7 +19,7 @@ _UNSHUFFLED_BLOCKS = 256  # made at a time
 
 @dataclass(frozen=True)
 class Window:
-    """Read the takes, permute all their records by `seed` (if any), and yield those at `rows`."""
+    """Blocks to read. All their records are permuted by `seed` (if any), and those at `rows` are given."""
 
     reads: list[BlockRead]
     seed: int | None = None

@@ -36,6 +36,8 @@ class RankEpoch:
 
 @dataclass(frozen=True)
 class Schedule:
+    """Works out which rows, and how many batches, one rank of an indexed stream has in an epoch."""
+
     total: int  # records in the subset
     rank: int
     world_size: int

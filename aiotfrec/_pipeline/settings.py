@@ -73,7 +73,7 @@ class Settings:
         given = cast(StreamOptions, _DEFAULTS | options)
         if not (given["transform"] is None or callable(given["transform"])):
             raise ValueError(f"transform must be a function, not {given['transform']!r}")
-        self._given: StreamOptions = {**given, "transform": None, "state": None}
+        self._given: StreamOptions = {**options, "transform": None, "state": None}
         self.spec = make_spec(
             files, given["compression"], given["storage_options"], given["limits"], given["on_corrupt"]
         )
@@ -145,10 +145,10 @@ class Settings:
         state = load_state(saved)
         check_order(state.order, self.order)
         epoch = state.position.epoch if state.epoch is None else state.epoch
-        if self.epochs and epoch >= self.first_epoch + self.epochs:
+        if "first_epoch" not in self._given and self.epochs and epoch >= self.epochs:
             raise ValueError(
-                f"the state is in epoch {epoch}, but first_epoch={self.first_epoch} and epochs={self.epochs} "
-                "end the run before that; pass the first_epoch of the run that saved it, or more epochs"
+                f"the state is in epoch {epoch}, but a run of epochs={self.epochs} from epoch 0 ends before "
+                "that; pass the first_epoch of the run that saved the state, or more epochs"
             )
         return state
 

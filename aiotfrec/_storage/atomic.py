@@ -10,7 +10,7 @@ from .names import UNFINISHED_SUFFIX
 
 
 class AtomicFile:
-    """Written under a hidden name beside `path`: `write`, `finish`, then `publish` or `discard`."""
+    """A file that gets its name only when whole: `write`, `finish`, then `publish` or `discard`."""
 
     def __init__(self, path: str) -> None:
         if is_url(path):

@@ -1,4 +1,4 @@
-"""Which storage errors can pass, and how to report the others without giving away secrets."""
+"""Which storage errors are transient, and how to report the others without giving away secrets."""
 
 import errno
 import re
@@ -24,6 +24,8 @@ _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|cookie|sas|s
 
 
 class HTTPStatusError(Exception):
+    """A server answered with an error status."""
+
     def __init__(self, status: int, reason: str | None) -> None:
         super().__init__(f"HTTP {status} {reason or ''}".strip())
         self.status = status

@@ -22,6 +22,8 @@ class NoRangesError(Exception):
 
 
 class HTTPBackend(RemoteBackend):
+    """The back end for http:// and https://: ranged GETs, each checked against the listed version."""
+
     async def download(self, file: File) -> AsyncGenerator[bytes, None]:
         """Yield a whole file. Each piece has the timeout to itself, so any size can arrive."""
         async with asyncio.timeout(None) as deadline:

@@ -18,6 +18,8 @@ def cache_folder() -> str:
 
 
 class IndexCache:
+    """Stores indexes by file name, with a lock file for each that some process is building."""
+
     def __init__(self) -> None:
         self._folder = cache_folder()
         self._locks: dict[File, int] = {}

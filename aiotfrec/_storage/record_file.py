@@ -28,7 +28,10 @@ def writing_compression(path: str, compression: str) -> str:
 
 
 class RecordFile:
-    """`add` frames, then `finish` and `publish`; or `discard`. After a failed write it cannot be finished."""
+    """Writes one TFRecord file and builds its index.
+
+    `add` frames, then `finish` and `publish`; or `discard`. After a failed write it cannot be finished.
+    """
 
     def __init__(self, path: str, compression: str) -> None:
         self._path, self._compression = path, compression
@@ -101,7 +104,10 @@ def _never_closed(file: AtomicFile, path: str, buffer: bytearray, deflater: Any,
 
 
 class ShardSet:
-    """`add` payloads, then `close` or `discard`. Read in name order, the shards keep the rows' order."""
+    """Writes records as numbered shards, which keep their order when read by name.
+
+    `add` payloads, then `close` or `discard`.
+    """
 
     def __init__(
         self,

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(eq=False, slots=True)
 class _Waiter:
+    """A task's place in the line of those who wait to enqueue or dequeue."""
+
     count: int = 0  # the items that a dequeue waits for
     future: asyncio.Future[None] | None = None
 

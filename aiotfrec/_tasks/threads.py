@@ -1,7 +1,6 @@
 """Daemon threads for blocking calls. A `ThreadPoolExecutor` thread stuck in a read would hang the exit."""
 
 import asyncio
-import contextlib
 import itertools
 import queue
 import threading
@@ -10,13 +9,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .notifier import call_soon, running_loop
+
 T = TypeVar("T")
 
 _Call = tuple["asyncio.Future[Any] | None", Callable[..., Any], tuple[Any, ...]]
 
 
 class DaemonPool:
-    """Starts threads as they are needed, up to `max_threads`. Use it from one loop at a time.
+    """A pool of daemon threads, started as they are needed, up to `max_threads`. Use it from one loop.
 
     It serves as the executor of `loop.run_in_executor`, and so of aiofiles. Its futures
     are already asyncio's, which saves wrapping a second future around each call.
@@ -30,7 +31,7 @@ class DaemonPool:
 
     def submit(self, function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
         """Call `function` on a thread. Cancelling the future skips the call if it has not begun."""
-        future = asyncio.get_running_loop().create_future()
+        future = running_loop().create_future()
         self._put((future, function, args))
         return future
 
@@ -70,7 +71,7 @@ class FanOutExecutor:
         self._pool, self._size = pool, size
 
     def submit(self, function: Callable[[], object], /) -> asyncio.Future[None]:
-        future = asyncio.get_running_loop().create_future()
+        future = running_loop().create_future()
         returned = itertools.count(1)
 
         def member() -> None:
@@ -79,7 +80,7 @@ class FanOutExecutor:
                     function()
             finally:
                 if next(returned) == self._size:
-                    _answer(future, None, None)
+                    call_soon(future.get_loop(), _settle, future, None, None)
 
         for _ in range(self._size):
             self._pool.post(member)
@@ -103,13 +104,9 @@ def _run(call: _Call | None, idle: deque[None]) -> bool:
         error = raised
     idle.append(None)
     if future:
-        _answer(future, result, error)
+        call_soon(future.get_loop(), _settle, future, result, error)
+    del call, future, result, error  # An error's traceback keeps this frame, which must not keep the error.
     return True
-
-
-def _answer(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody waits.
-        future.get_loop().call_soon_threadsafe(_settle, future, result, error)
 
 
 def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:

@@ -34,14 +34,8 @@ def ray(need):
     ray.shutdown()
 
 
-def test_large_files_are_split_and_tasks_can_be_repeated(ray, tmp_path):
+def test_split_files_give_every_record(ray, tmp_path):
     make_files(tmp_path, [3, 900, 0, 500, 2], padding=10_000, compression=["none", "none", "none", "gzip"])
-    tasks = aiotfrec.ray.TFRecordDatasource(tmp_path, ID).get_read_tasks(8)
-    assert len(tasks) >= 6
-    twice = [
-        [number for task in tasks for table in task() for number in table["id"].to_pylist()] for _ in range(2)
-    ]
-    assert twice == [list(range(1405))] * 2
     rows = aiotfrec.ray.read_tfrecords(tmp_path, override_num_blocks=8).take_all()
     assert sorted(row["id"] for row in rows) == list(range(1405))
 

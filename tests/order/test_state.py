@@ -34,6 +34,19 @@ def test_other_options_may_change(files, indexed):
     assert batches(files, state=source.state_dict(), steps=8, epochs=2, **options) == []
 
 
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("taken", [0, 4, 10])
+def test_a_state_from_a_later_first_epoch_never_ends_in_silence(files, indexed, taken):
+    options = OPTIONS | {"indexed": indexed}
+    head, state = head_and_state(files, taken, first_epoch=5, **options)
+    with pytest.raises(ValueError, match=r"in epoch 5.*first_epoch"):
+        stream(files, ID, state=state, **options)
+    whole = batches(files, first_epoch=5, **options)
+    for run in ({"first_epoch": 5}, {"epochs": 6}, {"epochs": None, "steps": 10}):
+        assert head + batches(files, state=state, **options | run) == whole
+    assert batches(files, state=state, first_epoch=2, **options) == []  # That is asked for in so many words.
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from aiotfrec import DataLossError, Limits, Shuffle, StorageError, stream
+from aiotfrec._format.decode import Decoder
 
 from support import (
     ID,
@@ -49,7 +50,7 @@ def failing(monkeypatch, code, times):
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ECONNRESET])
-def test_passing_errors_are_retried(files, monkeypatch, code):
+def test_transient_errors_are_retried(files, monkeypatch, code):
     failing(monkeypatch, code, 4)
     source = stream(files, ID, limits=SMALL)
     assert flat(batch["id"].tolist() for batch in source) == list(range(120))
@@ -84,23 +85,38 @@ def test_a_stale_handle_is_reopened(files, monkeypatch):
     assert ids(files[0], limits=SMALL) == list(range(60))
 
 
-def test_a_timeout_names_the_file_and_a_late_read_harms_nothing(files, monkeypatch):
-    before, release, calls = baseline(), threading.Event(), []
+def test_a_timeout_names_the_file(files, monkeypatch):
+    before, release = baseline(), threading.Event()
+    monkeypatch.setattr(os, "preadv", lambda *arguments: release.wait() and PREADV(*arguments))
+    with pytest.raises(StorageError, match=f"{files[0].name}: timed out"):
+        ids(files[0], limits=Limits(read_timeout=0.3, retries=0))
+    release.set()
+    wait_until(lambda: is_back_to(before))
+
+
+def test_a_late_read_harms_nothing(tmp_path, monkeypatch):
+    """It lands after its retry was verified and before that is decoded, when no checksum would notice."""
+    (path,), calls, decode = make_files(tmp_path, [200], padding=1000), [], Decoder.decode
+    release, landed = threading.Event(), threading.Event()
 
     def preadv(fd, buffers, offset):
-        calls.append(fd)
-        if len(calls) > 2:
-            release.set()
+        calls.append(offset)
+        if len(calls) > 1:
             return PREADV(fd, buffers, offset)
         release.wait()
         buffers[0][:] = bytes(len(buffers[0]))
+        landed.set()
         return len(buffers[0])
 
+    def decode_after_it(*arguments):
+        release.set()
+        landed.wait()
+        return decode(*arguments)
+
     monkeypatch.setattr(os, "preadv", preadv)
-    with pytest.raises(StorageError, match=f"{files[0].name}: timed out"):
-        ids(files[0], limits=Limits(read_timeout=0.3, retries=0))
-    assert ids(files[0], limits=Limits(read_timeout=0.3)) == list(range(60))
-    wait_until(lambda: is_back_to(before))
+    monkeypatch.setattr(Decoder, "decode", decode_after_it)
+    assert ids(path, limits=Limits(read_timeout=0.3)) == list(range(200))
+    assert landed.is_set()
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
@@ -118,7 +134,7 @@ def test_a_bad_checksum_is_read_again(tmp_path, monkeypatch, compression, positi
     assert ids(path) == list(range(60))
 
 
-def test_a_passing_flip_after_real_damage_is_not_skipped(files, monkeypatch):
+def test_a_transient_flip_after_real_damage_is_not_skipped(files, monkeypatch):
     flip(files[0], offset_of(3, 1000) + 50)
     target = offset_of(40, 1000) + 50
 

@@ -81,7 +81,7 @@ def test_http(server, mode, compression):
     wait_until(lambda: is_back_to(before))
 
 
-def test_passing_http_errors_are_retried(server):
+def test_transient_http_errors_are_retried(server):
     server.faults = [503, None, 429, "cut", 500]
     source = stream(server.url, ID)
     assert flat(batch["id"].tolist() for batch in source) == ALL

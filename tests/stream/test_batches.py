@@ -174,6 +174,28 @@ def test_a_transforms_error_comes_after_the_batches_before_it(files, raised, see
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "indexed": True}], ids=str)
+@pytest.mark.parametrize("limits", [Limits(), Limits(buffer_bytes=1)], ids=["roomy", "tight"])
+def test_a_transforms_error_names_its_batch_and_files(tmp_path, options, limits):
+    paths = make_files(tmp_path, [4] * 6)
+    whole = [batch["id"].tolist() for batch in stream(paths, ID, batch_size=3, epochs=2, **options)]
+    for step in (0, 1, 9):
+
+        def transform(batch, wanted=whole[step]):
+            return 1 / (batch["id"].tolist() != wanted)
+
+        more = {"state": head_and_state(paths, step // 8 * 8, batch_size=3, **options)[1], "limits": limits}
+        source = stream(paths, ID, batch_size=3, epochs=2, transform=transform, **options | more)
+        (note,) = until_error(source, ZeroDivisionError)[1].__notes__
+        assert f"batch {step} (epoch {step // 8})" in note
+        assert [path for path in paths if str(path) in note] == sorted({paths[n // 4] for n in whole[step]})
+
+
+def test_an_unknown_option_is_named(files):
+    with pytest.raises(TypeError, match="'batchsize'; did you mean 'batch_size'"):
+        stream(files, ID, batchsize=3)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "indexed": True}], ids=str)
 def test_rng_resumes_exactly(files, options):
     def draws(**more):
         return list(stream(files, ID, batch_size=3, transform=lambda _, rng: rng.random(), **options, **more))

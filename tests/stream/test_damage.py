@@ -169,6 +169,47 @@ def test_skipping_can_be_switched_on_after_a_crash(tmp_path, indexed, seed):
     assert head + tail == batches(paths, on_corrupt="skip", **options)
 
 
+@pytest.mark.parametrize("byte", [1, 100], ids=["header", "payload"])
+@pytest.mark.parametrize("record", range(10))
+@pytest.mark.parametrize("taken", [1, 5, 7])
+def test_damage_newer_than_a_state_in_file_order_loses_only_itself(tmp_path, taken, record, byte):
+    paths = make_files(tmp_path, [5, 5], padding=200)
+    state = head_and_state(paths, taken, batch_size=1)[1]
+    flip(paths[record // 5], offset_of(record % 5, 200, first=record // 5 * 5) + byte)
+    assert ids(paths, state=state, on_corrupt="skip") == [n for n in range(taken, 10) if n != record]
+
+
+@pytest.mark.parametrize("older_damage", [False, True])
+def test_damage_newer_than_a_state_in_a_shuffle_is_exact_or_refused(tmp_path, older_damage):
+    options = {"batch_size": 4, "shuffle": Shuffle(window_bytes=500_000), "on_corrupt": "skip"}
+    outcomes = set()
+    for record in range(1, 50, 3):
+        (path,) = make_files(tmp_path, [50], padding=30_000)
+        if older_damage:
+            flip(path, offset_of(20, 30_000) + 100)
+        head, state = head_and_state(path, 6, **options)
+        flip(path, offset_of(record, 30_000) + 100)
+        good = set(range(50)) - {record} - ({20} if older_damage else set())
+        try:
+            assert sorted(ids(path, state=state, **options)) == sorted(good - set(flat(head)))
+            outcomes.add("exact")
+        except ValueError as refusal:
+            outcomes.add(str(path) in str(refusal) and "refused")
+            state["position"]["rows"] = 0  # As the message advises.
+            assert good <= {*flat(head), *ids(path, state=state, **options)}
+    assert outcomes == {"exact", "refused"}
+
+
+def test_a_state_that_did_not_record_older_damage_continues_as_the_error_says(damaged):
+    options = {"batch_size": 4, "shuffle": True, "on_corrupt": "skip"}
+    head, state = head_and_state(damaged, 3, **options)
+    del state["position"]["intact"]
+    with pytest.raises(ValueError, match=r"\['intact'\] to 57$"):
+        batches(damaged, state=state, **options)
+    state["position"]["intact"] = 57
+    assert head + batches(damaged, state=state, **options) == batches(damaged, **options)
+
+
 def test_damage_newer_than_the_index_keeps_the_places(tmp_path):
     rows = [example(number, 30_000) for number in range(60)]
     (path,) = aiotfrec.write_shards(tmp_path / "data", rows, 1, index=True)

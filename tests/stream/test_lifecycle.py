@@ -5,8 +5,9 @@ import threading
 import time
 
 import pytest
+import trio
 
-from aiotfrec import DataLossError, Limits, stream
+from aiotfrec import DataLossError, Limits, acount, backend, stream
 from aiotfrec._storage.storage import Storage
 
 from support import ID, baseline, flip, interrupted, is_back_to, make_files, python, settle, wait_until
@@ -162,6 +163,19 @@ def test_a_coroutine_transform_stays_on_its_loop(files):
             asyncio.run(take(source))
 
 
+@pytest.mark.parametrize("call", [anext, lambda source: source.__aenter__(), lambda _: acount("data")])
+def test_under_trio_the_error_says_what_to_use(files, call):
+    async def main():
+        with stream(files, ID) as source:
+            with pytest.raises(
+                RuntimeError, match=r"asyncio.*trio\.to_thread\.run_sync\(next, batches, None\)"
+            ):
+                await call(source)
+            return await trio.to_thread.run_sync(next, source, None)
+
+    assert trio.run(main)["id"].tolist() == list(range(32))
+
+
 def test_fork(files):
     code = f"""
 import os, aiotfrec
@@ -201,19 +215,23 @@ threading.Timer(0.3, lambda: print(flush=True)).start()
     assert interrupted(code, timeout=20).endswith(b"KeyboardInterrupt\n")
 
 
-def test_exit_with_a_running_stream_is_silent(files, monkeypatch):
-    monkeypatch.delenv("AIOTFREC_BACKEND", raising=False)
+def test_exit_with_a_running_stream_is_silent(files):
     code = f"import aiotfrec; s = aiotfrec.stream({str(files[1])!r}, epochs=None); next(s)"
-    assert {python("-X", "dev", "-c", code).stderr for _ in range(3)} == {""}
+    lines = [line for _ in range(3) for line in python("-X", "dev", "-c", code).stderr.splitlines()]
+    assert ["is on its portable back end" in line for line in lines] == [True] * 3 * (backend == "portable")
 
 
 def test_a_stuck_read_does_not_hold_up_closing(files, monkeypatch):
     before, stuck, release, real = baseline(), threading.Event(), threading.Event(), os.preadv
+    still_open = []
 
-    def hanging(*arguments):
+    def hanging(fd, *arguments):
+        inode = os.fstat(fd).st_ino
         stuck.set()
         release.wait()
-        return real(*arguments)  # The descriptor must still be open.
+        still_open.append(False)
+        still_open[-1] = os.fstat(fd).st_ino == inode  # An error here would be swallowed with the read.
+        return real(fd, *arguments)
 
     monkeypatch.setattr(os, "preadv", hanging)
     with stream(files, ID, limits=Limits(buffer_bytes=1 << 18)):
@@ -221,3 +239,4 @@ def test_a_stuck_read_does_not_hold_up_closing(files, monkeypatch):
     assert not is_back_to(before)
     release.set()
     wait_until(lambda: is_back_to(before))
+    assert still_open and all(still_open)

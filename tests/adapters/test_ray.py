@@ -1,0 +1,55 @@
+"""Ray Data's read tasks, run in this process. These need only Ray: no cluster, and no network."""
+
+import pickle
+
+import pytest
+
+import aiotfrec.ray
+from aiotfrec import DataLossError, VarLenFeature
+
+from support import ID, flip, make_files, offset_of, write
+
+pytestmark = pytest.mark.filterwarnings("default")  # Ray has many of its own.
+
+
+def read_tasks(files, features=ID, parallelism=8, **options):
+    """Return the tasks as a worker gets them."""
+    source = aiotfrec.ray.TFRecordDatasource(files, features, **options)
+    return pickle.loads(pickle.dumps(source.get_read_tasks(parallelism)))
+
+
+def column(tasks, name="id"):
+    return [value for task in tasks for table in task() for value in table[name].to_pylist()]
+
+
+@pytest.mark.parametrize("features", [ID, None], ids=["declared", "inferred"])
+def test_large_files_are_split_and_tasks_can_be_repeated(tmp_path, features):
+    make_files(tmp_path, [3, 900, 0, 500, 2], padding=10_000, compression=["none", "none", "none", "gzip"])
+    tasks = read_tasks(tmp_path, features)
+    assert len(tasks) >= 6
+    assert column(tasks) == column(tasks) == list(range(1405))
+
+
+def test_damage_in_the_middle_of_a_split_file(tmp_path):
+    (path,) = make_files(tmp_path, [900], padding=10_000)
+    flip(path, offset_of(777, 10_000) + 50)
+    with pytest.raises(DataLossError, match=r"part-000\.tfrecord, record 777"):
+        column(read_tasks(path))
+    assert column(read_tasks(path, on_corrupt="skip")) == [n for n in range(900) if n != 777]
+
+
+def test_a_task_refuses_a_file_that_has_changed_since_planning(tmp_path):
+    tasks = read_tasks(make_files(tmp_path, [10]))
+    make_files(tmp_path, [11])
+    with pytest.raises(ValueError, match="size of part-000"):
+        column(tasks)
+
+
+def test_variable_lengths_become_lists_without_padding(tmp_path):
+    rows = [[1], [], [2, 3, 4]]
+    path = write(tmp_path / "data", [aiotfrec.encode_example({"x": row}) for row in rows])
+    for feature in (
+        VarLenFeature("int64"),
+        aiotfrec.FixedLenSequenceFeature([], "int64", allow_missing=True),
+    ):
+        assert column(read_tasks(path, {"x": feature}), "x") == rows
