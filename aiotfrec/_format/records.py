@@ -12,6 +12,7 @@ from .._native import backend, kernels
 from .frames import payload_at
 
 HOLE = -1  # The ref of a lost record that keeps its place.
+_ONE_HOLE = np.array([HOLE], np.int64)
 
 
 class Place(NamedTuple):
@@ -46,7 +47,7 @@ class Chunk:
 
     def part(self, first: int, last: int) -> "Chunk":
         """Return the records from `first` up to, and without, `last`."""
-        stop = int(self.starts[last]) if last < len(self.starts) else self.stop
+        stop = self.starts.item(last) if last < len(self.starts) else self.stop
         return Chunk(self.path, self.record + first, self.data, self.base, self.starts[first:last], stop)
 
     def compact(self) -> "Chunk":
@@ -91,14 +92,10 @@ class RecordRefs:
         if len(pieces) == len(chunks) == 1:
             refs = chunks[0].starts
         else:
-            refs, row, index = np.empty(sum(map(len, pieces)), np.int64), 0, 0
-            for piece in pieces:
-                if isinstance(piece, Chunk):
-                    np.add(piece.starts, index << 32, out=refs[row : row + len(piece)])
-                    index += 1
-                else:
-                    refs[row] = HOLE
-                row += len(piece)
+            starts = [piece.starts if isinstance(piece, Chunk) else _ONE_HOLE for piece in pieces]
+            is_chunk = np.array([part is not _ONE_HOLE for part in starts], bool)
+            refs = np.concatenate([_ONE_HOLE[:0], *starts])
+            refs += np.repeat((is_chunk.cumsum() - 1 << 32) * is_chunk, list(map(len, starts)) or 0)
         buffers, paths = [chunk.data for chunk in chunks], [chunk.path for chunk in chunks]
         return cls(chunks, buffers, paths, refs, len(chunks) < len(pieces))
 

@@ -55,5 +55,7 @@ class Memory:
 
 def footprint(piece: Chunk | CorruptRange) -> int:
     """Return what framed records take in memory. For tiny records, that is mostly their bookkeeping."""
-    stored = piece.end - piece.offset if isinstance(piece, Chunk) else 0
-    return stored + len(piece) * _RECORD_OVERHEAD_BYTES + _CHUNK_OVERHEAD_BYTES
+    if isinstance(piece, CorruptRange):
+        return _CHUNK_OVERHEAD_BYTES
+    starts = piece.starts
+    return piece.stop - starts.item(0) + starts.size * _RECORD_OVERHEAD_BYTES + _CHUNK_OVERHEAD_BYTES

@@ -110,8 +110,8 @@ class RecordReader:
             self.last_corrupt = piece
         elif limit is not None and piece.end > limit:
             count = int(piece.starts.searchsorted(limit - piece.base))
-            if count < len(piece):
-                self._ready.appendleft(piece.part(count, len(piece)))
+            if count < (total := len(piece.starts)):
+                self._ready.appendleft(piece.part(count, total))
                 piece = piece.part(0, count)
         self.offset, self.record = piece.end, piece.record + len(piece)
         return piece

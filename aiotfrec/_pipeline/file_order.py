@@ -122,7 +122,8 @@ async def _send_windows(
             await lease.room()
             run, reader = active.popleft()
             before = reader.offset
-            while chunk := await _next_chunk(io, reader, (before // BLOCK_BYTES + 1) * BLOCK_BYTES, lost):
+            end = (before // BLOCK_BYTES + 1) * BLOCK_BYTES
+            while reader.offset < end and (chunk := await _next_chunk(io, reader, end, lost)) is not None:
                 chunks.append(chunk)
                 lease.grow(footprint(chunk))
             size += reader.offset - before
