@@ -3,7 +3,7 @@
 import numbers
 import operator
 import os
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from ._cores import usable_cores
@@ -78,14 +78,21 @@ class Shuffle:
 
     Blocks are taken in turn from up to `interleave` files until they fill a window of
     `window_bytes`, whose records are then permuted. Two windows are in memory at a time.
+
+    With an index, the blocks of uncompressed files are drawn one by one. `run_bytes` draws that many
+    bytes of consecutive blocks instead, which object stores and their mounts need: try 32 MiB.
     """
 
     seed: int = 0
     window_bytes: int = 128 * MIB
     interleave: int = 64
+    _: KW_ONLY
+    run_bytes: int | None = None
 
     def __post_init__(self) -> None:
         _check(self, seed=None, window_bytes=1, interleave=1)
+        if self.run_bytes is not None:
+            _check(self, run_bytes=1)
 
 
 @dataclass(frozen=True)

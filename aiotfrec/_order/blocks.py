@@ -69,11 +69,13 @@ class BlockTable:
     def records(self) -> int:
         return int(self.firsts[-1])
 
-    def run_starts(self, whole_files: bool) -> Ints:
+    def run_starts(self, whole_files: bool, run_bytes: int | None = None) -> Ints:
         """Return each run's first block, then the number of blocks."""
         starts = np.zeros(len(self.offsets) + 1, bool)
         if not whole_files:
             starts[:-1] = np.repeat(self.seekable, np.diff(self.file_starts))
+            if run_bytes:
+                starts[:-1] &= np.diff(self.offsets // min(run_bytes, 1 << 62), prepend=-1) != 0
         starts[self.file_starts] = True
         return np.flatnonzero(starts)
 

@@ -51,7 +51,7 @@ class EpochPlan:
             even,
             epoch,
         )
-        self._run_starts = table.run_starts(whole_files=shuffle is None)
+        self._run_starts = table.run_starts(shuffle is None, shuffle.run_bytes if shuffle else None)
         count = len(self._run_starts) - 1
         self._offset = 0
         if shuffle:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._options import whole_number
 from .shares import History, cut
 
-VERSION = 1
+_VERSIONS = (1, 2)
 _FILE_GROUPS = 32
 
 
@@ -53,8 +53,13 @@ class State:
     def batches(self) -> int:
         return 0 if self.step is None else self.step + 1
 
+    @property
+    def version(self) -> int:
+        """The lowest format that can hold this state, so that older releases read what they can."""
+        return 2 if "run_bytes" in (self.order.get("shuffle") or {}) else 1
+
     def to_dict(self) -> dict[str, Any]:
-        saved: dict[str, Any] = _as_json({"version": VERSION, **asdict(self)})
+        saved: dict[str, Any] = _as_json({"version": self.version, **asdict(self)})
         if self.position.intact is None:
             del saved["position"]["intact"]
         return saved
@@ -70,9 +75,9 @@ def load_state(saved: Any) -> State:
     """Check the form of what `state_dict()` once returned."""
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise ValueError(f"state must be a dict from state_dict(), not {saved!r:.80}")
-    if saved["version"] != VERSION:
+    if saved["version"] not in _VERSIONS:
         raise ValueError(
-            f"the state has format version {saved['version']!r}, but this release reads {VERSION}"
+            f"the state has format version {saved['version']!r}, but this release reads up to {_VERSIONS[-1]}"
         )
 
     def natural(value: Any, minimum: int = 0) -> int:
@@ -93,7 +98,10 @@ def load_state(saved: Any) -> State:
             files = {name: natural(files[name]) for name in ("count", "bytes")} | {
                 name: list(files[name]) for name in ("names", "sizes")
             }
-        return State(position, _as_json(dict(saved["order"])), epoch, step, files, records)
+        state = State(position, _as_json(dict(saved["order"])), epoch, step, files, records)
+        if state.version != saved["version"]:
+            raise ValueError(f"its options belong to version {state.version}")
+        return state
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the state is damaged, or not from state_dict(): {error!r}") from None
 

@@ -41,8 +41,11 @@ async def read_blocks(
     subset, schedule = settings.subset_of(table.records), settings.schedule(table.records)
     if subset and not schedule.epoch(Position(0)).stop:
         logger.warning("%d records make no batch for each of %d ranks", len(subset), settings.world_size)
-    # The blocks of uncompressed files are runs of their own, which are read one after another.
-    width = min(shuffle.interleave, len(plan.files)) if shuffle and not table.seekable.all() else 1
+    width = 1  # Runs of a single block are read one after another.
+    if shuffle and shuffle.run_bytes:
+        width = max(min(shuffle.interleave, len(table.run_starts(False, shuffle.run_bytes)) - 1), 1)
+    elif shuffle and not table.seekable.all():
+        width = min(shuffle.interleave, len(plan.files))
 
     def steps(readers: RecordReaders) -> Iterator[RankEpoch | _Block | EpochEnd]:
         for position in epoch_starts(settings, plan.state.position):

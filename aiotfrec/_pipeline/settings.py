@@ -157,7 +157,9 @@ class Settings:
         """What a state is bound to, as JSON values."""
         subset = self.subset and [self.subset.start or 0, self.subset.stop, self.subset.step or 1]
         return {
-            "shuffle": dict(vars(self.shuffle)) if self.shuffle else False,
+            "shuffle": {name: value for name, value in vars(self.shuffle).items() if value is not None}
+            if self.shuffle
+            else False,
             "indexed": self.indexed,
             "subset": subset,
             "even": self.even,

@@ -28,6 +28,7 @@ class File:
     is_folder: bool = False
     identity: Any = None  # whatever else the backend compares
     compression: str = "auto"  # Whoever finds it out passes on a new `File`.
+    sequential: bool = False  # whether each descriptor must be read in order. Each `File` object has its own.
 
     @property
     def name(self) -> str:

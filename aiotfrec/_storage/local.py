@@ -16,6 +16,7 @@ from .atomic import write_whole
 from .batched_calls import Calls, call_in_parallel, call_serially, on_thread
 from .descriptors import SharedDescriptor, open_for_reading
 from .files import ChangedError, File, Request
+from .mounts import object_store_devices
 
 
 class LocalBackend:
@@ -26,6 +27,7 @@ class LocalBackend:
     def __init__(self, threads: DaemonPool, buffers: BufferPool, max_record_bytes: int) -> None:
         self._threads, self._buffers, self._max_record_bytes = threads, buffers, max_record_bytes
         self._descriptors: dict[File, SharedDescriptor] = {}
+        self._object_stores = object_store_devices()
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         return await call_serially(self._threads, self._stat, [(path,) for path in paths], 0.01)
@@ -92,7 +94,15 @@ class LocalBackend:
         location = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         identity = status.st_ino, status.st_ctime_ns, status.st_nlink
         return File(
-            path, location, location, self, status.st_size, str(status.st_mtime_ns), is_folder, identity
+            path,
+            location,
+            location,
+            self,
+            status.st_size,
+            str(status.st_mtime_ns),
+            is_folder,
+            identity,
+            sequential=status.st_dev in self._object_stores,
         )
 
     def _read(

@@ -45,12 +45,13 @@ class Storage:
         self._downloads = DownloadCache(self._local, self._retry, self.threads)
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
+        self._on_object_store = False  # Its daemon answers many requests from memory, but never all.
         self.latency = 0.0  # the median of the recent requests, in seconds; a large one counts by the MiB
 
     @property
     def fast(self) -> bool:
         """Whether requests are so quick that one thread should make several in turn."""
-        return self.latency < _FAST_SECONDS and not self._remote
+        return self.latency < _FAST_SECONDS and not (self._remote or self._on_object_store)
 
     @property
     def fan_out(self) -> int:
@@ -128,6 +129,7 @@ class Storage:
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1
+        self._on_object_store |= file.sequential
 
     def open_ahead(self, file: File) -> None:
         """Start opening a held file. On a mount, all its reads would wait several round trips for that."""
