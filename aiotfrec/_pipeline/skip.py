@@ -1,5 +1,6 @@
 """The stages that apply `on_corrupt` to records that failed to decode."""
 
+import copy
 from dataclasses import replace
 
 from .._errors import DecodeError
@@ -17,7 +18,7 @@ async def raise_failures(inbox: Channel[Decoded], outbox: Channel[Decoded]) -> N
             assert item.good is not None
             place, error = next(iter(item.failures.items()))
             await outbox.put(replace(item, places=place, good=item.good[item.good < place], failures={}))
-            raise error
+            raise copy.copy(error)  # Earlier stages still hold the original, and must not hold its traceback.
         await outbox.put(item)
 
 

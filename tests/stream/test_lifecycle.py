@@ -223,14 +223,13 @@ def test_exit_with_a_running_stream_is_silent(files):
 
 def test_a_stuck_read_does_not_hold_up_closing(files, monkeypatch):
     before, stuck, release, real = baseline(), threading.Event(), threading.Event(), os.preadv
-    still_open = []
+    inodes_before, inodes_after = [], []
 
     def hanging(fd, *arguments):
-        inode = os.fstat(fd).st_ino
+        inodes_before.append((fd, os.fstat(fd).st_ino))
         stuck.set()
         release.wait()
-        still_open.append(False)
-        still_open[-1] = os.fstat(fd).st_ino == inode  # An error here would be swallowed with the read.
+        inodes_after.append((fd, os.fstat(fd).st_ino))  # The descriptor must still be open.
         return real(fd, *arguments)
 
     monkeypatch.setattr(os, "preadv", hanging)
@@ -239,4 +238,4 @@ def test_a_stuck_read_does_not_hold_up_closing(files, monkeypatch):
     assert not is_back_to(before)
     release.set()
     wait_until(lambda: is_back_to(before))
-    assert still_open and all(still_open)
+    assert sorted(inodes_after) == sorted(inodes_before)
