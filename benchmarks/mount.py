@@ -1,4 +1,4 @@
-"""Slow storage: a mount with 20 ms of latency and 100 MB/s for each request, and an S3 server."""
+"""Slow storage: object-store mounts, a mount that serves reads in parallel, and an S3 server."""
 
 import argparse
 import asyncio
@@ -12,6 +12,8 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+
+from object_mounts import on_object_mounts
 
 import aiotfrec
 
@@ -130,11 +132,12 @@ def main():
     import servers
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["speed", "start", "hang", "s3"], help="speed, start, hang, s3"
-    )
+    parts = ["gcsfuse", "rclone", "s3fs", "speed", "start", "hang", "s3"]
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    if daemons := [part for part in arguments.parts if part in parts[:3]]:
+        on_object_mounts(daemons, arguments.rounds)
     WORKLOADS["mnist"].files()
     data = {name: linked(name) for name in TF_DATA}
     with tempfile.TemporaryDirectory() as work:

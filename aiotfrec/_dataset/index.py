@@ -8,22 +8,25 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from .._errors import DataLossError, logger
-from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, parse_index, sample_digest, sample_ranges
-from .._format.records import Chunk
+from .._format.frames import HEADER_BYTES, Buffer
+from .._format.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
 from .._io.context import IOContext
-from .._io.metrics import log_skip
 from .._io.records import RecordReaders
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from .._storage.files import File, split_query
 from .._storage.index_cache import IndexCache
 from .._tasks.parallel import map_parallel
+from .index_builder import build_index, index_of_content
 
 T = TypeVar("T")
 
+_WHOLE_FILE_BYTES = BLOCK_BYTES
+_GROUP_FILES, _GROUPS_AT_ONCE = 64, 4
 _LOG_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 # Another process that holds a claim gets this long, and a second for each 5 MB.
@@ -65,31 +68,40 @@ async def load_indexes(
 
 
 async def sample_of(io: IOContext, file: File) -> bytes:
-    storage = io.storage
-    storage.hold(file)
+    """Return the digest by which an index knows its file."""
+    return _digest(file, (await _read_samples(io, [file]))[0])
+
+
+async def _read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffer]]:
+    """Return each file's sampled ranges; or all of a small file, which is one request instead of three."""
+    ranges = [
+        [(0, file.size)] if 0 < file.size <= _WHOLE_FILE_BYTES else sample_ranges(file.size) for file in files
+    ]
+    requests = [
+        (replace(file) if file.sequential else file, *extent)
+        for file, extents in zip(files, ranges, strict=True)
+        for extent in extents
+    ]
+    for file, _, _ in requests:
+        io.storage.hold(file)
     try:
-        pieces = await storage.read_many([(file, *extent) for extent in sample_ranges(file.size)])
+        results = await io.storage.read_many(requests)
     finally:
-        storage.release(file)
-    for piece in pieces:
-        if isinstance(piece, Exception):
-            raise piece
-    return sample_digest([bytes(piece.data) for piece in pieces if not isinstance(piece, Exception)])
+        for file, _, _ in requests:
+            io.storage.release(file)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    buffers = (result for result in results if isinstance(result, Buffer))
+    return [list(islice(buffers, len(extents))) for extents in ranges]
 
 
-async def build_index(io: IOContext, readers: RecordReaders, file: File, skip: bool = False) -> FileIndex:
-    """Walk a file's headers. With `skip`, each damaged range takes the place of one record."""
-    builder = IndexBuilder()
-    with contextlib.closing(readers.open(file, skip=skip, check_payloads=skip)) as reader:
-        while piece := await reader.next():
-            if isinstance(piece, Chunk):
-                builder.add_many(piece.base, piece.starts)
-            elif piece.end > piece.offset:
-                builder.add(piece.offset)
-            else:  # The compressed stream broke between two records, so there is no place to keep.
-                log_skip(piece)
-                io.metrics.skipped += 1
-        return builder.finish(reader.compression, reader.offset)
+def _digest(file: File, buffers: list[Buffer]) -> bytes:
+    if len(buffers) == 1:
+        return sample_digest(
+            [bytes(buffers[0].data[at : at + size]) for at, size in sample_ranges(file.size)]
+        )
+    return sample_digest([bytes(buffer.data) for buffer in buffers])
 
 
 class _Indexer:
@@ -103,6 +115,7 @@ class _Indexer:
         self.cache = IndexCache()
         self.found: dict[File, FileIndex] = {}
         self._keys: dict[File, bytes] = {}  # what a cache entry must match
+        self._headers: dict[File, bytes] = {}  # each file's first bytes
         self._files_in = Counter(os.path.dirname(file.address) for file in files if "::" not in file.address)
         self._names: dict[str, set[str] | None] = {}
         self._listing = asyncio.Lock()
@@ -111,8 +124,11 @@ class _Indexer:
 
     async def run(self, head_start: float) -> None:
         io = self._io
+        # Files are looked up in groups, since an executor call costs more than a small read.
+        size = min(max(io.memory.reads.limit // (_GROUPS_AT_ONCE * _WHOLE_FILE_BYTES), 1), _GROUP_FILES)
+        groups = [self._files[start : start + size] for start in range(0, len(self._files), size)]
         with io.metrics.waits["read"]:
-            await map_parallel(self._look_up, self._files, 4 if io.storage.fast else io.limits.readers)
+            await map_parallel(self._look_up, groups, _GROUPS_AT_ONCE)
         missing = [file for file in self._files if file not in self.found]
         self._left_bytes = self._total_bytes = sum(file.size for file in missing)
         first = int(len(missing) * head_start)
@@ -135,16 +151,32 @@ class _Indexer:
         self.found[file] = index if self._block_bytes == BLOCK_BYTES else index.coarsened(self._block_bytes)
         return True
 
-    async def _from_cache(self, file: File) -> bool:
-        return self._use(
-            file, parse_index(await self._cached(b"", self.cache.load, file), file.size, self._keys[file])
-        )
+    async def _from_cache(self, files: list[File]) -> list[File]:
+        """Use the cache's entries, and return the files that have none that fits."""
+        entries = await self._cached([b""] * len(files), lambda: list(map(self.cache.load, files)))
+        return [
+            file
+            for file, entry in zip(files, entries, strict=True)
+            if not self._use(file, parse_index(entry, file.size, self._keys[file]))
+        ]
 
-    async def _look_up(self, file: File) -> None:
-        sample = await sample_of(self._io, file)
-        self._keys[file] = sample_digest([sample, file.version.encode()])
-        if not await self._from_cache(file) and self._sidecars:
-            self._use(file, parse_index(await self._sidecar(file), file.size, sample))
+    async def _look_up(self, files: list[File]) -> None:
+        samples = {}
+        for file, buffers in zip(files, await _read_samples(self._io, files), strict=True):
+            # A small file was read whole, and its headers are quicker to walk than an index is to find.
+            content = buffers[0] if buffers else Buffer(memoryview(b""))
+            if len(buffers) > 1 or not self._use(
+                file, index_of_content(file, content, self._io.limits.max_record_bytes)
+            ):
+                samples[file] = _digest(file, buffers)
+                self._keys[file] = sample_digest([samples[file], file.version.encode()])
+                self._headers[file] = bytes(content.data[:HEADER_BYTES])
+
+        async def from_sidecar(file: File) -> None:
+            self._use(file, parse_index(await self._sidecar(file), file.size, samples[file]))
+
+        if samples and (uncached := await self._from_cache(list(samples))) and self._sidecars:
+            await map_parallel(from_sidecar, uncached, 4 if self._io.storage.fast else len(uncached))
 
     async def _sidecar(self, file: File) -> bytes:
         if split_query(file.address)[1]:
@@ -174,7 +206,7 @@ class _Indexer:
     async def _build_unless_claimed(self, readers: RecordReaders, file: File) -> bool:
         if not await self._cached(True, self.cache.claim, file):
             return False
-        if not await self._from_cache(file):
+        if await self._from_cache([file]):
             await self._build(readers, file)
         self._io.storage.threads.post(self.cache.release, file)
         self._note_progress(file)
@@ -189,7 +221,7 @@ class _Indexer:
 
     async def _build(self, readers: RecordReaders, file: File) -> None:
         try:
-            index = await build_index(self._io, readers, file)
+            index = await build_index(self._io, readers, file, header=self._headers[file])
         except DataLossError:
             if not self._skip:
                 raise

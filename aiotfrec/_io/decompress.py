@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from .._format.frames import Buffer
 from .._format.inflate import MAX_RATIO, Inflater
@@ -13,7 +14,8 @@ from .._storage.files import File
 from .._tasks.channel import Channel
 from .._tasks.parallel import map_parallel
 from .context import IOContext
-from .readahead import ReadAhead
+from .readahead import RangeReader, ReadAhead
+from .striped import StripedReadAhead
 
 _HEAD_BYTES = 4096
 _QUEUED_BUFFERS = 4096  # The budget in bytes is what really bounds the queue.
@@ -36,25 +38,32 @@ class DecompressedStream:
 
     `stop` only limits uncompressed files. `reread` is for a second look at bytes that seemed damaged: it
     bypasses caches, and saves all that can be inflated before the damage. `unread` is an ordered set that
-    the streams of one `ReadAhead` share; from it, each learns which files come next, to inflate those early.
+    all streams of a `RecordReaders` share; from it, each learns which files come next, to inflate them early.
     """
 
     def __init__(
         self,
         io: IOContext,
         readahead: ReadAhead,
+        striped: StripedReadAhead,
         unread: "OrderedDict[DecompressedStream, None]",
         file: File,
         start: int,
         stop: int | None,
         reread: bool,
     ) -> None:
-        self._io, self._readahead, self._unread = io, readahead, unread
+        self._io, self._unread = io, unread
         self._file, self._start, self._reread = file, start, reread
         self.compression = file.compression  # never "auto" once `next` has returned
         self.problem: str | None = None  # why the bytes ended early
         plain = self.compression == "none"
-        self._range = readahead.schedule(file, start * plain, stop if plain and stop else file.size, reread)
+        first, last = start * plain, stop if plain and stop else file.size
+        self._readahead: RangeReader[Any] = readahead
+        if file.sequential and last - first > striped.read_bytes:
+            self._readahead = striped
+        elif file.sequential:
+            file = replace(file)  # for a descriptor that no other range of the file shares
+        self._range, self._stored_end = self._readahead.schedule(file, first, last, reread), last
         self._head: Buffer | None = None  # read to find the compression
         self._task: asyncio.Task[None] | None = None
         self._inflated: Channel[Buffer] | None = None
@@ -64,7 +73,7 @@ class DecompressedStream:
     @property
     def end(self) -> int:
         """No byte lies past this offset."""
-        return self._range.stop if self.compression == "none" else self._file.size * MAX_RATIO
+        return self._stored_end if self.compression == "none" else self._file.size * MAX_RATIO
 
     async def next(self) -> Buffer | None:
         if self in self._unread:

@@ -96,12 +96,12 @@ class Metrics:
             name: StageStats(min(fills[name](), 1.0) if name in fills else 0.0, watch.seconds)
             for name, watch in self.waits.items()
         }
-        counts = records, self.bytes, self.retries, self.skipped, self.repeated
         return Stats(
-            *counts, self._bottleneck({name: stage.wait_seconds for name, stage in stages.items()}), stages
+            records, self.bytes, self.retries, self.skipped, self.repeated, self.bottleneck(), stages
         )
 
-    def _bottleneck(self, waits: dict[str, float]) -> str:
+    def bottleneck(self) -> str:
+        waits = {name: watch.seconds for name, watch in self.waits.items()}
         if self._first_batch:
             since, start_up = self._first_batch
             if waits["deliver"] - start_up < _IDLE_SHARE * ((self._ended or time.perf_counter()) - since):

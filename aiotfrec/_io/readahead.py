@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Protocol, TypeVar
 
 from .._format.frames import Buffer
 from .._options import KIB, MIB
@@ -14,6 +15,22 @@ _BATCH_BYTES = 8 * MIB  # An executor call costs about 100 µs, so small reads a
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
 _FILES_OPENED_AHEAD = 16
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
+
+
+R = TypeVar("R")
+
+
+class RangeReader(Protocol[R]):
+    """A read-ahead strategy. `schedule` returns an `R`, by which the other methods know the range."""
+
+    @property
+    def read_bytes(self) -> int: ...
+
+    def schedule(self, file: File, start: int, stop: int, bypass_cache: bool = False) -> R: ...
+
+    async def next(self, extent: R) -> Buffer | None: ...
+
+    def cancel(self, extent: R) -> None: ...
 
 
 @dataclass(eq=False, slots=True)

@@ -17,6 +17,7 @@ from .._storage.files import File
 from .context import IOContext
 from .decompress import DecompressedStream
 from .readahead import ReadAhead
+from .striped import StripedReadAhead
 
 
 class RecordReaders:
@@ -26,10 +27,10 @@ class RecordReaders:
     """
 
     def __init__(self, io: IOContext, width: int = 1, *, compact: bool = False) -> None:
-        self._io, self.width, self._compact = io, width, compact
-        self._readahead = ReadAhead(io, width)
+        self._io, self._compact = io, compact
+        self._readahead, self._striped = ReadAhead(io, width), StripedReadAhead(io, width)
         self._unread: OrderedDict[DecompressedStream, None] = OrderedDict()
-        self._open_stream = partial(DecompressedStream, io, self._readahead, self._unread)
+        self._open_stream = partial(DecompressedStream, io, self._readahead, self._striped, self._unread)
 
     def open(
         self,
@@ -53,6 +54,7 @@ class RecordReaders:
         for stream in list(self._unread):
             stream.close()
         self._readahead.close()
+        self._striped.close()
 
 
 class RecordReader:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from .._errors import logger
 from .._format.records import HOLE, RecordRefs
 from .._io.blocks import BlockRecords, open_blocks
@@ -21,6 +23,7 @@ from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_it
 from .plan import Plan
 from .settings import Settings
 
+_ADVICE_SECONDS = 5.0  # of the caller's waiting
 _UNSHUFFLED_BYTES = 1 << 20  # In file order, blocks are sent on in groups of this size.
 
 
@@ -47,6 +50,10 @@ async def read_blocks(
     elif shuffle and not table.seekable.all():
         width = min(shuffle.interleave, len(plan.files))
 
+    single_blocks = bool(
+        shuffle and not shuffle.run_bytes and (table.seekable & (np.diff(table.file_starts) > 1)).any()
+    )
+
     def steps(readers: RecordReaders) -> Iterator[RankEpoch | _Block | EpochEnd]:
         for position in epoch_starts(settings, plan.state.position):
             yield (share := schedule.epoch(position, batches))
@@ -66,9 +73,23 @@ async def read_blocks(
             sender = _EpochSender(outbox, io, share)
             while isinstance(step := next(upcoming), _Block):
                 await sender.add(step)
+                single_blocks = single_blocks and not _advise_run_bytes(io)
             await sender.add_holes()
             assert isinstance(step, EpochEnd)
             await outbox.put(step)
+
+
+def _advise_run_bytes(io: IOContext) -> bool:
+    """If reading single blocks keeps the caller waiting, say what to set, and return True."""
+    if io.storage.fast or io.metrics.waits["deliver"].seconds < _ADVICE_SECONDS:
+        return False
+    if io.metrics.bottleneck() != "storage":
+        return False
+    logger.warning(
+        "this shuffle reads single blocks of 256 KiB, which is slow on this storage; "
+        "Shuffle(run_bytes=32 << 20) reads 32 MiB in a row, but gives another order"
+    )
+    return True
 
 
 class _EpochSender:

@@ -37,7 +37,7 @@ def files(tmp_path):
 
 async def test_an_index_is_built_once(files, builds):
     assert count(files) == await aiotfrec.acount(files) == 67
-    assert sorted(builds) == [file.name for file in files]
+    assert sorted(builds) == [file.name for file in files if file.stat().st_size]
 
 
 def test_the_order_does_not_depend_on_the_cache(files, cache, monkeypatch, caplog):
@@ -96,7 +96,7 @@ def test_ranks_divide_the_work(tmp_path, builds):
 def test_a_rank_that_dies_while_indexing_blocks_nobody(files):
     code = f"""
 import time, aiotfrec, aiotfrec._dataset.index as indexing
-indexing.build_index = lambda *_: print(flush=True) or time.sleep(600)
+indexing.build_index = lambda *_, **__: print(flush=True) or time.sleep(600)
 aiotfrec.count({str(files[0])!r})
 """
     with (

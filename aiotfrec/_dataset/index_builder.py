@@ -1,0 +1,75 @@
+"""Building one file's index from its headers."""
+
+import contextlib
+from dataclasses import replace
+
+from .._format.frames import FRAME_BYTES, HEADER_BYTES, Buffer, header_length, scan
+from .._format.index import FileIndex, IndexBuilder
+from .._format.records import Chunk
+from .._io.context import IOContext
+from .._io.metrics import log_skip
+from .._io.records import RecordReaders
+from .._options import KIB, MIB
+from .._storage.files import File
+
+# What reading straight on gets in the time of one more request. On an object store's mount, a request
+# also makes the daemon download several MB.
+_FAST_HOP_BYTES, _SLOW_HOP_BYTES, _MOUNT_HOP_BYTES = 512 * KIB, 4 * MIB, 12 * MIB
+
+
+def index_of_content(file: File, content: Buffer, max_record_bytes: int) -> FileIndex | None:
+    """Index a file that is in memory whole, if it is uncompressed and its headers are sound."""
+    if file.compression not in ("auto", "none"):
+        return None
+    verified = content.ahead if content.ahead and content.ahead[0][0] == 0 else None
+    starts, end, _ = verified or scan(content.data, 0, max_record_bytes, check_payloads=False)
+    if end != file.size:
+        return None
+    builder = IndexBuilder()
+    builder.add_many(0, starts)
+    return builder.finish("none", end)
+
+
+async def build_index(
+    io: IOContext, readers: RecordReaders, file: File, header: bytes = b"", skip: bool = False
+) -> FileIndex:
+    """Walk a file's headers. With `skip`, each damaged range takes the place of one record.
+
+    Given the file's first `header`, large records are hopped over instead of being read.
+    """
+    builder, offset, record = IndexBuilder(), 0, 0
+    if file.compression in ("auto", "none") and header_length(header) is not None:
+        file = replace(file, compression="none")
+        offset, record = await _hop(io, file, header, builder)
+    with contextlib.closing(readers.open(file, offset, record, skip=skip, check_payloads=skip)) as reader:
+        while piece := await reader.next():
+            if isinstance(piece, Chunk):
+                builder.add_many(piece.base, piece.starts)
+            elif piece.end > piece.offset:
+                builder.add(piece.offset)
+            else:  # The compressed stream broke between two records, so there is no place to keep.
+                log_skip(piece)
+                io.metrics.skipped += 1
+        return builder.finish(reader.compression, reader.offset)
+
+
+async def _hop(io: IOContext, file: File, header: bytes, builder: IndexBuilder) -> tuple[int, int]:
+    """Go from header to header while that pays. Return the offset and number of the first record not added.
+
+    Anything unusual ends it, and is left to the ordinary reader, which reads again and words the error.
+    """
+    hop_bytes = (
+        _MOUNT_HOP_BYTES if file.sequential else _FAST_HOP_BYTES if io.storage.fast else _SLOW_HOP_BYTES
+    )
+    offset = record = 0
+    while (length := header_length(header)) is not None and length <= io.limits.max_record_bytes:
+        end = offset + length + FRAME_BYTES
+        # Go by the average so far. A large file gets one hop's credit, for a small first record.
+        credit = int(file.size >= 16 * hop_bytes)
+        if end > file.size or (record + 1 - credit) * hop_bytes > end:
+            break
+        builder.add(offset)
+        offset, record = end, record + 1
+        size = min(HEADER_BYTES, file.size - offset)
+        header = bytes((await io.storage.read(file, offset, size)).data) if size else b""
+    return offset, record
