@@ -112,6 +112,6 @@ class OutputQueue:
         except Exception:  # Its class cannot be rebuilt from its arguments.
             self._error = RuntimeError(f"the stream has failed with {error!r}")
         for frame, _ in traceback.walk_tb(error.__traceback__ if pipeline_ended else None):
-            if frame.f_globals.get("__package__", "").startswith("aiotfrec._"):
+            if frame.f_globals.get("__name__", "").startswith("aiotfrec._"):
                 frame.clear()
         return error

@@ -9,7 +9,7 @@ import pytest
 import aiotfrec
 from aiotfrec import DataLossError, DecodeError, FixedLenFeature, stream
 
-from support import ID, baseline, flip, is_back_to, make_files, offset_of, until_error, wait_until
+from support import ID, baseline, flip, is_back_to, make_files, offset_of, python, until_error, wait_until
 
 FAILURES = (DataLossError, DecodeError, FileNotFoundError, ZeroDivisionError)
 
@@ -102,6 +102,17 @@ async def test_a_stream_whose_transform_is_a_method_of_its_owner_stops(files, me
         while alive() or not is_back_to(before):
             gc.collect()
             await asyncio.sleep(0.01)
+
+
+def test_the_error_of_a_scripts_transform_keeps_its_frames_locals(files):
+    code = f"""
+import traceback, aiotfrec
+try:
+    next(aiotfrec.records({str(files[0])!r}, transform=lambda batch: 1 / 0))
+except ZeroDivisionError as error:
+    print(*[*traceback.walk_tb(error.__traceback__)][-1][0].f_locals)
+"""
+    assert python("-c", code).stdout == "batch\n"
 
 
 def test_an_error_that_cannot_be_copied_comes_out_as_itself_and_is_remembered(files):
