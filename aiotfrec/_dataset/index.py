@@ -18,7 +18,7 @@ from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
-from .._storage.files import File, split_query
+from .._storage.files import File, Request, split_query
 from .._storage.index_cache import IndexCache
 from .._tasks.parallel import map_parallel
 from .index_builder import build_index, index_of_content
@@ -77,11 +77,22 @@ async def _read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffe
     ranges = [
         [(0, file.size)] if 0 < file.size <= _WHOLE_FILE_BYTES else sample_ranges(file.size) for file in files
     ]
-    requests = [
-        (replace(file) if file.sequential else file, *extent)
-        for file, extents in zip(files, ranges, strict=True)
-        for extent in extents
-    ]
+    requests = [(file, *extent) for file, extents in zip(files, ranges, strict=True) for extent in extents]
+    read = _read_apart if any(file.sequential for file in files) else _read_together
+    buffers = iter(await read(io, requests))
+    return [list(islice(buffers, len(extents))) for extents in ranges]
+
+
+async def _read_apart(io: IOContext, requests: list[Request]) -> list[Buffer]:
+    """Give each read a handle that closes at once. A mount's daemon downloads while one is open."""
+
+    async def read(request: Request) -> Buffer:
+        return await io.storage.read(replace(request[0]), *request[1:])
+
+    return await map_parallel(read, requests, io.limits.readers)
+
+
+async def _read_together(io: IOContext, requests: list[Request]) -> list[Buffer]:
     for file, _, _ in requests:
         io.storage.hold(file)
     try:
@@ -92,8 +103,7 @@ async def _read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffe
     for result in results:
         if isinstance(result, Exception):
             raise result
-    buffers = (result for result in results if isinstance(result, Buffer))
-    return [list(islice(buffers, len(extents))) for extents in ranges]
+    return [result for result in results if isinstance(result, Buffer)]
 
 
 def _digest(file: File, buffers: list[Buffer]) -> bytes:

@@ -20,7 +20,11 @@ COUNTS = st.lists(st.integers(0, 25), min_size=1, max_size=5)
 PADDINGS = st.sampled_from([0, 40_000, 90_000, 300_000])
 COMPRESSIONS = st.lists(st.sampled_from(["none", "none", "gzip", "zlib"]), min_size=1, max_size=3)
 SHUFFLES = st.just(False) | st.builds(
-    Shuffle, st.integers(-3, 2**65), st.sampled_from([1, 500_000, 1 << 20, 1 << 27]), st.integers(1, 4)
+    Shuffle,
+    st.integers(-3, 2**65),
+    st.sampled_from([1, 500_000, 1 << 20, 1 << 27]),
+    st.integers(1, 4),
+    run_bytes=st.sampled_from([None, None, 1, 600_000, 1 << 70]),
 )
 LIMITS = st.sampled_from([Limits(), Limits(buffer_bytes=1 << 20, readers=2, decoders=1, prefetch=1)])
 SUBSETS = st.none() | st.builds(slice, *[st.none() | st.integers(-40, 60)] * 2, st.none() | st.integers(1, 9))

@@ -57,6 +57,16 @@ def test_a_saved_state_on_another_world_size(files, saved):
     assert got == saved["three ranks"]
 
 
+def test_the_order_and_a_saved_state_with_run_bytes(files):
+    saved = json.loads((GOLDEN / "run-bytes.json").read_text())
+    shuffle = Shuffle(seed=7, window_bytes=700_000, interleave=2, run_bytes=512 * 1024)
+    options = {"shuffle": shuffle, "shard": Shard(1, 2), "batch_size": 4, "epochs": 2}
+    assert saved["state"]["version"] == 2
+    assert batches(files, **options) == saved["batches"]
+    assert head_and_state(files, 5, **options)[1] == saved["state"]
+    assert batches(files, state=saved["state"], **options) == saved["batches"][5:]
+
+
 def test_the_generator_of_a_transform(files, saved):
     def seed(batch, rng):
         return str(rng.bit_generator.seed_seq.entropy)

@@ -1,17 +1,20 @@
 import asyncio
 import logging
+import math
 import os
 import random
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import aiotfrec
 from aiotfrec import DataLossError, Limits, Shard, Shuffle, count, open_indexed
+from aiotfrec._cli import _run
 from aiotfrec._dataset import index as indexing
 
 from support import ID, baseline, example, flip, framed, ids, is_back_to, make_files, offset_of, write
@@ -126,6 +129,62 @@ def test_indexing_checks_headers_only(files):
     flip(files[0], offset_of(3, 40_000))
     with pytest.raises(DataLossError, match="record 3"):
         count(files)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "share"),
+    [
+        ([2 << 20] * 6, 0.01),
+        ([5, *[2 << 20] * 6], 0.01),
+        ([2 << 20, 0, 9, 2 << 20, 300_000, 2 << 20], 0.01),
+        ([*[4 << 20] * 2, *[1000] * 1000], 0.15),
+        ([1000] * 10_000, 1.01),
+    ],
+    ids=["large", "a small first", "mixed", "then small", "small"],
+)
+def test_large_records_are_hopped_over(tmp_path, monkeypatch, sizes, share):
+    (path,) = aiotfrec.write_shards(tmp_path / "data", map(bytes, sizes), 1, index=True)
+    written, sizes_read, preadv = Path(f"{path}.aioidx").read_bytes(), [], os.preadv
+    monkeypatch.setattr("aiotfrec._storage.storage._FAST_SECONDS", math.inf)
+    monkeypatch.setattr(os, "preadv", lambda *call: sizes_read.append(len(call[1][0])) or preadv(*call))
+    assert _run(["index", path]) == 0
+    assert Path(f"{path}.aioidx").read_bytes() == written
+    assert sum(sizes_read) < share * os.path.getsize(path)
+    assert len(sizes_read) < 40
+
+
+@pytest.mark.parametrize("harm", ["header", "cut", "cut in a header", "limit"])
+def test_hopping_overlooks_no_bad_header(tmp_path, harm):
+    path, third = write(tmp_path / "data", [bytes(1 << 20)] * 2 + [bytes(2 << 20)] * 2), 2 * ((1 << 20) + 16)
+    if harm == "header":
+        flip(path, third + 1)
+    elif harm != "limit":
+        os.truncate(path, third + (5 if harm == "cut in a header" else 1 << 20))
+    with pytest.raises(DataLossError, match=f"record 2, byte {third}"):
+        count(path, limits=Limits(max_record_bytes=1 << 20 if harm == "limit" else 1 << 30))
+
+
+def test_a_small_file_costs_one_read_and_no_cache_entry(tmp_path, cache, monkeypatch):
+    paths, calls, preadv = make_files(tmp_path, [10] * 150, padding=10_000), [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *call: calls.append(call[2]) or preadv(*call))
+    assert (count(paths), calls, list(cache.iterdir())) == (1500, [0] * 150, [])
+    flip(paths[70], offset_of(3, 10_000, first=700) + 100)
+    assert count(paths) == 1500
+    flip(paths[70], offset_of(5, 10_000, first=700))
+    with pytest.raises(DataLossError, match=r"part-070\.tfrecord, record 5"):
+        count(paths)
+
+
+def test_run_bytes_keeps_consecutive_blocks_together(tmp_path):
+    paths = make_files(tmp_path, [64, 64], padding=65_000)  # 4 records to a block
+
+    def jumps(run_bytes):
+        shuffle = Shuffle(window_bytes=1, interleave=1, run_bytes=run_bytes)
+        order = ids(paths, shuffle=shuffle, indexed=True)
+        assert sorted(order) == list(range(128))
+        return int((abs(np.diff(order)) > 9).sum())
+
+    assert 1 < jumps(1 << 20) <= 8 < 16 < jumps(None)
 
 
 def test_larger_planning_blocks(files, monkeypatch):

@@ -52,6 +52,7 @@ def test_a_state_from_a_later_first_epoch_never_ends_in_silence(files, indexed, 
     [
         {"shuffle": False},
         {"shuffle": Shuffle(1)},
+        {"shuffle": Shuffle(run_bytes=1 << 20)},
         {"indexed": False},
         {"subset": slice(5)},
         {"shard": Shard(0, 2, False)},
