@@ -5,14 +5,17 @@ import os
 import time
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sized
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from ._format.encode import as_payload
 from ._format.frames import frame
 from ._options import MIB
 from ._storage.batched_calls import on_thread
+from ._storage.files import public
 from ._storage.listing import PathLike
-from ._storage.record_file import RecordFile, ShardSet, writing_compression
+from ._storage.outputs import Destination
+from ._storage.record_file import RecordFile, ShardSet, destination_of, writing_compression
 from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
 
@@ -26,33 +29,62 @@ def _path(path: PathLike) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
+class _OneFile:
+    """The file behind either writer. It is created by the thread that first uses it."""
+
+    def __init__(self, path: str, compression: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._path, self._compression = path, writing_compression(path, compression)
+        self.destination = destination_of(path, storage_options)
+        self._file: RecordFile | None = None
+
+    def get(self) -> RecordFile:
+        self._file = self._file or RecordFile(self.destination, self._path, self._compression)
+        return self._file
+
+    def complete(self) -> None:
+        self.get().finish()
+        self.get().publish()
+        self._file = None
+
+    def discard(self) -> None:
+        """Drop the file, unless it is complete, and let go of the destination."""
+        if self._file:
+            self._file.discard()
+        self.destination.close()
+
+
 class TFRecordWriter:
     """Writes one file, which appears under its name only when it is closed without an error.
 
+    `path` may be a URL, with `storage_options` for its fsspec file system.
     `compression` is "none", "gzip", "zlib", or "auto" to go by the suffix (.gz, .zz, .zlib).
     """
 
-    def __init__(self, path: PathLike, compression: str = "auto") -> None:
+    def __init__(
+        self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         self.path = _path(path)
-        self._file: RecordFile | None = RecordFile(self.path, writing_compression(self.path, compression))
+        self._file: _OneFile | None = _OneFile(self.path, compression, storage_options)
+        try:
+            self._open()
+        except BaseException:
+            self._discard()
+            raise
 
     def write(self, record: Any) -> None:
         """Add bytes, a protobuf message, or a mapping for `encode_example`."""
         self._open().add(frame(as_payload(record)))
 
     def flush(self) -> None:
-        """Hand what was written to the system. The file still has no name."""
+        """Hand what was written to the system, or to the upload's next part. The file still has no name."""
         self._open().flush()
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            try:
-                file.finish()
-                file.publish()
-            except BaseException:
-                file.discard()
-                raise
+        try:
+            if self._file:
+                self._file.complete()
+        finally:
+            self._discard()
 
     def __enter__(self) -> Self:
         return self
@@ -60,21 +92,26 @@ class TFRecordWriter:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self._file:
-            self._file.discard()
-            self._file = None
+        else:
+            self._discard()
 
     def _open(self) -> RecordFile:
         if self._file is None:
-            raise ValueError(f"the writer of {self.path} is closed")
-        return self._file
+            raise ValueError(f"the writer of {public(self.path)} is closed")
+        return self._file.get()
+
+    def _discard(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.discard()
 
 
 class _WritingThread:
     """Collects payloads on the caller's loop, and passes them to `sink`, in order, on one thread."""
 
-    def __init__(self, sink: Callable[[list[bytes]], None]) -> None:
-        self._sink = sink
+    def __init__(self, sink: Callable[[list[bytes]], None], destination: Destination) -> None:
+        self._sink, self._destination = sink, destination
+        self._failures: list[Exception] = []
         self._pool = DaemonPool("write", 1)
         self._shut_down = weakref.finalize(self, self._pool.shutdown)
         self._payloads: list[bytes] = []
@@ -94,10 +131,16 @@ class _WritingThread:
     async def then(self, function: Callable[[], T]) -> T:
         """Write what was collected, then call `function`. Cancelling only ends the wait."""
         payloads, self._payloads, self._size = self._payloads, [], 0
-        sink, loop = self._sink, running_loop()
+        sink, failures, loop = self._sink, self._failures, running_loop()
 
         def run() -> T:
-            sink(payloads)
+            if failures:  # Records were lost with it, so the file must not be completed.
+                raise failures[0]
+            try:
+                sink(payloads)
+            except Exception as error:
+                failures.append(error)
+                raise
             return function()
 
         task = asyncio.ensure_future(on_thread(self._pool, run), loop=loop)
@@ -106,6 +149,7 @@ class _WritingThread:
 
     async def stop(self, last: Callable[[], object]) -> None:
         """Drop what was collected, call `last` for certain, and end the thread."""
+        self._destination.interrupt()
         self._pool.post(last)
         idle = self._pool.submit(int)
         self._shut_down()
@@ -113,57 +157,36 @@ class _WritingThread:
         self._pool.join(time.monotonic() + 0.05)
 
 
-class _LazyWriter:
-    """A `TFRecordWriter` that is opened by the thread that first uses it."""
-
-    def __init__(self, path: str, compression: str) -> None:
-        self._arguments = path, writing_compression(path, compression)
-        self._writer: TFRecordWriter | None = None
-        self._error: BaseException | None = None
-
-    def get(self) -> TFRecordWriter:
-        if self._error:  # Records were lost with it, so the file must not be completed.
-            raise self._error
-        self._writer = self._writer or TFRecordWriter(*self._arguments)
-        return self._writer
-
-    def write(self, payloads: list[bytes]) -> None:
-        try:
-            writer = self.get()
-            for payload in payloads:
-                writer.write(payload)
-        except Exception as error:
-            self._error = error
-            raise
-
-    def discard(self) -> None:
-        self._error = self._error or ValueError("the writer is closed")
-        if self._writer:
-            self._writer.__exit__(Exception)
+def _add_payloads(file: _OneFile, payloads: list[bytes]) -> None:
+    records = file.get()
+    for payload in payloads:
+        records.add(frame(payload))
 
 
 class AsyncTFRecordWriter:
     """`TFRecordWriter`, awaited. It checksums, compresses and writes on a thread."""
 
-    def __init__(self, path: PathLike, compression: str = "auto") -> None:
+    def __init__(
+        self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         self.path = _path(path)
-        self._writer = _LazyWriter(self.path, compression)
-        self._thread: _WritingThread | None = _WritingThread(self._writer.write)
+        self._file = file = _OneFile(self.path, compression, storage_options)
+        self._thread: _WritingThread | None = _WritingThread(partial(_add_payloads, file), file.destination)
 
     async def write(self, record: Any) -> None:
         await self._open().add(record)
 
     async def flush(self) -> None:
-        await self._open().then(lambda: self._writer.get().flush())
+        await self._open().then(lambda: self._file.get().flush())
 
     async def close(self) -> None:
-        await self._end(lambda: self._writer.get().close())
+        await self._end(self._file.complete)
 
     aclose = close
 
     async def __aenter__(self) -> Self:
         try:
-            await self._open().then(self._writer.get)
+            await self._open().then(self._file.get)
         except BaseException:
             await self._end(None)
             raise
@@ -174,7 +197,7 @@ class AsyncTFRecordWriter:
 
     def _open(self) -> _WritingThread:
         if self._thread is None:
-            raise ValueError(f"the writer of {self.path} is closed")
+            raise ValueError(f"the writer of {public(self.path)} is closed")
         return self._thread
 
     async def _end(self, complete: Callable[[], None] | None) -> None:
@@ -184,10 +207,10 @@ class AsyncTFRecordWriter:
                 if complete:
                     await thread.then(complete)
             finally:
-                await thread.stop(self._writer.discard)
+                await thread.stop(self._file.discard)
 
 
-def _shard_set(prefix: PathLike, rows: Any, *options: Any) -> ShardSet:
+def _shard_set(destination: Destination, prefix: PathLike, rows: Any, *options: Any) -> ShardSet:
     if isinstance(rows, Mapping | bytes | str):
         raise TypeError(f"rows must be an iterable of records, not one {type(rows).__name__}")
     try:
@@ -195,7 +218,7 @@ def _shard_set(prefix: PathLike, rows: Any, *options: Any) -> ShardSet:
     except TypeError:  # A progress bar around a generator, say.
         count = None
     num_shards, max_bytes, index, compression = options
-    return ShardSet(_path(prefix), num_shards, max_bytes, index, compression, count)
+    return ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, count)
 
 
 def write_shards(
@@ -206,14 +229,17 @@ def write_shards(
     index: bool = False,
     *,
     compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Write rows, in order, as `prefix-00000-of-00008.tfrecord` and so on. Return the paths.
 
     Give `num_shards` for equal numbers of rows, or `max_bytes` (before compression; 256 MiB
     if neither is given). A suffix on `prefix`, such as ".tfrecord.gz", moves to the end.
     `index` adds sidecars. No shard appears until all are complete.
+    `prefix` may be a URL, with `storage_options` for its fsspec file system.
     """
-    shards = _shard_set(prefix, rows, num_shards, max_bytes, index, compression)
+    destination = destination_of(_path(prefix), storage_options)
+    shards = _shard_set(destination, prefix, rows, num_shards, max_bytes, index, compression)
     try:
         shards.add(map(as_payload, rows))
         return shards.close()
@@ -229,10 +255,12 @@ async def awrite_shards(
     index: bool = False,
     *,
     compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """`write_shards`, awaited. `rows` may also be an async iterable."""
-    shards = _shard_set(prefix, rows, num_shards, max_bytes, index, compression)
-    thread = _WritingThread(shards.add)
+    destination = destination_of(_path(prefix), storage_options)
+    shards = _shard_set(destination, prefix, rows, num_shards, max_bytes, index, compression)
+    thread = _WritingThread(shards.add, destination)
     try:
         async for row in rows if isinstance(rows, AsyncIterable) else _each(rows):
             await thread.add(row)

@@ -12,9 +12,11 @@ from .._format.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
+from .._storage.atomic import local_path
 from .._storage.files import File, public
 from .._storage.names import missing_shards
-from .._storage.record_file import RecordFile, writing_compression
+from .._storage.record_file import RecordFile, destination_of, writing_compression
+from .._storage.remote import filesystem_class
 from .options import command
 from .output import DAMAGED, counted, print_json, run_job, say, size_text
 
@@ -63,21 +65,34 @@ def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
     return 0 if ok else DAMAGED
 
 
+def _is_same(output: str, file: File) -> bool:
+    written, read = local_path(output), local_path(file.address)
+    if written and read:
+        return os.path.exists(written) and os.path.samefile(written, read)
+    if written or read:
+        return False
+    first, second = (public(url).rpartition("::")[2] for url in (output, file.address))
+    same_path = first.partition("://")[2].strip("/") == second.partition("://")[2].strip("/")
+    return same_path and filesystem_class(first) is filesystem_class(second)
+
+
 @command(metavar="FILE")
-@click.option("-o", "--output", required=True, metavar="NEW", help="The new file; .gz or .zz compresses it.")
+@click.option("-o", "--output", required=True, metavar="NEW", help="A path or URL; .gz or .zz compresses.")
 @click.option("--force", is_flag=True, help="Replace NEW if it exists.")
 def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
     """Copy every intact record to a new file."""
 
+    destination, shown = destination_of(output, spec.storage_options), public(output)
+
     def check_output() -> None:
-        if os.path.lexists(output) and not force:
-            raise ValueError(f"{output} exists; --force replaces it")
+        if not force and destination.exists(output):
+            raise ValueError(f"{shown} exists; --force replaces it")
 
     async def job(io: IOContext, files: list[File]) -> tuple[int, list[CorruptRange]]:
         if len(files) != 1:
             raise ValueError(f"repair takes one file, but was given {len(files)}")
-        if files[0].backend.local and os.path.exists(output) and os.path.samefile(output, files[0].location):
-            raise ValueError(f"{output} is the input, which is never changed; choose another --output")
+        if _is_same(output, files[0]):
+            raise ValueError(f"{shown} is the input, which is never changed; choose another --output")
         records, losses = 0, []
         with RecordReaders(io) as readers, contextlib.closing(readers.open(files[0], skip=True)) as reader:
             while piece := await reader.next():
@@ -88,23 +103,24 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
                     records += len(piece)
         return records, losses
 
-    check_output()
-    new = RecordFile(output, writing_compression(output, "auto"))
-    try:
-        records, losses = run_job(spec, "Repairing", job)
-        new.finish()
+    with contextlib.closing(destination):
         check_output()
-        new.publish()
-    finally:
-        new.discard()
+        new = RecordFile(destination, output, writing_compression(output, "auto"))
+        try:
+            records, losses = run_job(spec, "Repairing", job)
+            new.finish()
+            check_output()
+            new.publish()
+        finally:
+            new.discard()
     lost_bytes = sum(loss.end - loss.offset for loss in losses)
     if as_json:
         lost = list(map(_corrupt_as_json, losses))
-        return print_json({"output": output, "records": records, "lost_bytes": lost_bytes, "lost": lost})
+        return print_json({"output": shown, "records": records, "lost_bytes": lost_bytes, "lost": lost})
     _say_corrupt(losses)
     outcome = (
         f"lost {counted(lost_bytes, 'byte')} in {counted(len(losses), 'range')}"
         if losses
         else "nothing was lost"
     )
-    say(f"Wrote {counted(records, 'record')} to {output}; {outcome}")
+    say(f"Wrote {counted(records, 'record')} to {shown}; {outcome}")

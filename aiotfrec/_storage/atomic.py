@@ -1,28 +1,39 @@
-"""Files that appear under their names only when they are whole."""
+"""Local and mounted files that appear under their names only when they are whole."""
 
 import contextlib
 import errno
 import os
+import re
 import stat
+import tempfile
+from typing import IO
 
 from .files import is_url, public
-from .names import UNFINISHED_SUFFIX
+from .no_rename import SpooledFile, can_rename
+from .outputs import Output, Ranges, unfinished_name, write_small
+
+_FILE_URL = re.compile(r"^(file|local)://(localhost(?=/))?")
+
+
+def local_path(path: str) -> str | None:
+    """Return the path that a path or a file:// URL stands for, and None for any other URL."""
+    path = _local(path)
+    return None if is_url(path) else path
+
+
+def _local(path: str) -> str:
+    return _FILE_URL.sub("", path)
 
 
 class AtomicFile:
-    """A file that gets its name only when whole: `write`, `finish`, then `publish` or `discard`."""
+    """An `Output` that is written under a hidden name, and then renamed."""
 
     def __init__(self, path: str) -> None:
-        if is_url(path):
-            raise ValueError(
-                f"{public(path)}: only local and mounted files can be written; upload them afterwards"
-            )
-        _check_replaceable(path)
         folder, name = os.path.split(os.path.realpath(path))
         self._path = os.path.join(folder, name)
-        self.temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
+        self._temporary = os.path.join(folder, unfinished_name(name))
         try:
-            self._file = open(self.temporary, "xb", buffering=0)  # noqa: SIM115
+            self._file = open(self._temporary, "xb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
 
@@ -36,23 +47,68 @@ class AtomicFile:
             if durable:  # Or a crash could leave the name on a file with no content.
                 os.fsync(self._file.fileno())
 
-    def publish(self, path: str | None = None) -> None:
-        """Give the finished file its name, or another in the same folder."""
-        target = path or self._path
+    def publish(self, path: str | None = None, sample: Ranges = ()) -> list[bytes]:
+        target, pieces = _local(path) if path else self._path, []
+        if sample:
+            with open(self._temporary, "rb") as file:
+                pieces = [os.pread(file.fileno(), size, offset) for offset, size in sample]
         _check_replaceable(target)
         with contextlib.suppress(OSError):
-            os.chmod(self.temporary, stat.S_IMODE(os.stat(target).st_mode))
-        os.replace(self.temporary, target)
+            os.chmod(self._temporary, stat.S_IMODE(os.stat(target).st_mode))
+        os.replace(self._temporary, target)
+        return pieces
 
-    def abandon(self) -> None:
-        """Close the file, but leave it where it is."""
-        with contextlib.suppress(OSError):
-            self._file.close()
+    def retract(self) -> None:
+        """A file that was renamed into place stays."""
 
     def discard(self) -> None:
-        self.abandon()
         with contextlib.suppress(OSError):
-            os.unlink(self.temporary)
+            os.unlink(self.abandon())
+
+    def abandon(self) -> str:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        return self._temporary
+
+
+class LocalDestination:
+    """The folder of `path`, on a disk or a mount, as a `Destination`."""
+
+    def __init__(self, path: str) -> None:
+        self._folder = os.path.dirname(_local(path)) or "."
+        self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
+
+    def create(self, path: str, provisional: bool = False) -> Output:
+        path = _local(path)
+        _check_replaceable(path)
+        if can_rename(os.path.dirname(os.path.realpath(path))):
+            return AtomicFile(path)
+        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+        return SpooledFile(path, self._spool)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(_local(path))
+
+    def remove(self, path: str) -> None:
+        os.unlink(_local(path))
+
+    def make_folder(self) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+
+    def names(self) -> list[str]:
+        return os.listdir(self._folder)
+
+    def temporary_file(self) -> IO[bytes]:
+        # Beside the output, where there is known to be room, if the file system is a full one.
+        return tempfile.TemporaryFile(dir=self._folder if can_rename(self._folder) else None, prefix=".")
+
+    def interrupt(self) -> None:
+        """A system call cannot be cut short."""
+
+    def close(self) -> None:
+        if self._spool:
+            with contextlib.suppress(OSError):
+                self._spool.close()
 
 
 def _check_replaceable(path: str) -> None:
@@ -63,12 +119,8 @@ def _check_replaceable(path: str) -> None:
 
 
 def write_whole(path: str, data: bytes) -> None:
-    """Write a small file that checks itself, and so need not be flushed to the disk."""
-    file = AtomicFile(path)
-    try:
-        file.write(data)
-        file.finish(durable=False)
-        file.publish()
-    except BaseException:
-        file.discard()
-        raise
+    """`write_small`, for a path on a disk or a mount."""
+    if is_url(path):
+        raise ValueError(f"{public(path)}: only a local or mounted file can be written here")
+    with contextlib.closing(LocalDestination(path)) as destination:
+        write_small(destination, path, data)

@@ -2,21 +2,22 @@
 
 import contextlib
 import os
-import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from .._errors import logger
 from .._format.frames import FRAME_BYTES, HEADER_BYTES, frame
-from .._format.index import SIDECAR_SUFFIX, IndexBuilder, sample_digest, sample_ranges
+from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
 from .._format.inflate import WINDOW_BITS
 from .._format.records import Chunk
 from .._options import MIB, compression_name, whole_number
 from . import names
-from .atomic import AtomicFile, write_whole
-from .files import is_url
+from .atomic import LocalDestination, local_path
+from .files import public
+from .outputs import Destination, Output, write_small
+from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
 _DEFAULT_SHARD_BYTES = 256 * MIB
@@ -27,30 +28,46 @@ def writing_compression(path: str, compression: str) -> str:
     return names.compression_of_suffix(path) if name == "auto" else name
 
 
+def destination_of(path: str, storage_options: Mapping[str, Any] | None) -> Destination:
+    """Return where the file at `path` and its neighbours go. This does no I/O. Close the result."""
+    return RemoteDestination(path, storage_options) if local_path(path) is None else LocalDestination(path)
+
+
 class RecordFile:
-    """Writes one TFRecord file and builds its index.
+    """Writes one TFRecord file, and its sidecar if `index`.
 
     `add` frames, then `finish` and `publish`; or `discard`. After a failed write it cannot be finished.
     """
 
-    def __init__(self, path: str, compression: str) -> None:
-        self._path, self._compression = path, compression
-        self._file = AtomicFile(path)
+    def __init__(
+        self,
+        destination: Destination,
+        path: str,
+        compression: str,
+        index: bool = False,
+        provisional: bool = False,
+    ) -> None:
+        self._destination, self._path, self._compression = destination, path, compression
+        self._file = destination.create(path, provisional)
         self._deflater = None if compression == "none" else zlib.compressobj(wbits=WINDOW_BITS[compression])
         self._buffer = bytearray()
-        self._index = IndexBuilder()
+        self._indexer = IndexBuilder() if index else None
+        self._index: FileIndex | None = None
         self._broken = False
         self._forgotten = weakref.finalize(
-            self, _never_closed, self._file, path, self._buffer, self._deflater, os.getpid()
+            self, _never_closed, self._file, public(path), self._buffer, self._deflater, os.getpid()
         )
         self.size = 0  # before compression
+        self._stored_bytes = 0
 
     def add(self, framed: bytes) -> None:
-        self._index.add(self.size)
+        if self._indexer:
+            self._indexer.add(self.size)
         self._append(framed)
 
     def add_chunk(self, chunk: Chunk) -> None:
-        self._index.add_many(self.size - int(chunk.starts[0]), chunk.starts)
+        if self._indexer:
+            self._indexer.add_many(self.size - int(chunk.starts[0]), chunk.starts)
         self._append(chunk.data[chunk.offset - chunk.base : chunk.stop])
 
     def _append(self, framed: bytes | memoryview) -> None:
@@ -61,56 +78,57 @@ class RecordFile:
 
     def flush(self, mode: int = zlib.Z_SYNC_FLUSH) -> None:
         if self._broken:
-            raise OSError(f"{self._path} is incomplete, because an earlier write failed")
+            raise OSError(f"{public(self._path)} is incomplete, because an earlier write failed")
         self._broken = True  # unless this gets to its end
         deflater = self._deflater
-        self._file.write(deflater.compress(self._buffer) + deflater.flush(mode) if deflater else self._buffer)
+        data = deflater.compress(self._buffer) + deflater.flush(mode) if deflater else self._buffer
+        self._file.write(data)
+        self._stored_bytes += len(data)
         self._buffer.clear()
         self._broken = False
 
     def finish(self) -> None:
         self.flush(zlib.Z_FINISH)
         self._file.finish()
-        self._deflater = None
+        self._index = self._indexer.finish(self._compression, self.size) if self._indexer else None
+        self._deflater = self._indexer = None
         self._forgotten.detach()  # It would keep the deflater's memory; whoever finishes also publishes.
 
-    def publish(self, path: str | None = None, sidecar: bool = False) -> None:
-        target = path or self._path
-        index = self._index_bytes() if sidecar else None
+    def publish(self, path: str | None = None) -> None:
+        sidecar, size = (path or self._path) + SIDECAR_SUFFIX, self._stored_bytes
         with contextlib.suppress(OSError):  # It describes the file that is about to be replaced.
-            os.unlink(target + SIDECAR_SUFFIX)
-        self._file.publish(path)
-        if index:
-            write_whole(target + SIDECAR_SUFFIX, index)
+            self._destination.remove(sidecar)
+        sample = self._file.publish(path, sample_ranges(size) if self._index else ())
+        if self._index:
+            write_small(self._destination, sidecar, self._index.to_bytes(size, sample_digest(sample)))
+
+    def retract(self) -> None:
+        self._file.retract()
 
     def discard(self) -> None:
         self._forgotten.detach()
         self._file.discard()
 
-    def _index_bytes(self) -> bytes:
-        with open(self._file.temporary, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            pieces = [os.pread(file.fileno(), length, offset) for offset, length in sample_ranges(size)]
-        return self._index.finish(self._compression, self.size).to_bytes(size, sample_digest(pieces))
 
-
-def _never_closed(file: AtomicFile, path: str, buffer: bytearray, deflater: Any, pid: int) -> None:
-    """Whether the caller was done is unknown, so the records are kept, but not under the file's name."""
+def _never_closed(file: Output, path: str, buffer: bytearray, deflater: Any, pid: int) -> None:
+    """Whether the caller was done is unknown, so the records never get the file's name."""
     if os.getpid() == pid:
         with contextlib.suppress(OSError, ValueError, zlib.error):
             file.write(deflater.compress(buffer) + deflater.flush() if deflater else buffer)
-        file.abandon()
-        logger.warning("the writer of %s was never closed, so its records are in %s", path, file.temporary)
+        kept = file.abandon()
+        fate = f"are in {kept}" if kept else "were dropped"
+        logger.warning("the writer of %s was never closed, so its records %s", path, fate)
 
 
 class ShardSet:
     """Writes records as numbered shards, which keep their order when read by name.
 
-    `add` payloads, then `close` or `discard`.
+    `add` payloads and `close`; then, however that went, `discard` what is left.
     """
 
     def __init__(
         self,
+        destination: Destination,
         prefix: str,
         num_shards: int | None,
         max_bytes: int | None,
@@ -130,7 +148,7 @@ class ShardSet:
         self._compression, self._index = writing_compression(prefix, compression), index
         self._stem, suffix = names.split_suffix(prefix)
         self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
-        self._rows, self._added = rows, 0
+        self._destination, self._rows, self._added = destination, rows, 0
         self._files: list[RecordFile] = []
         self._spool: IO[bytes] | None = None
 
@@ -138,7 +156,9 @@ class ShardSet:
         for framed in map(frame, payloads):
             if self._count and self._count > 1 and self._rows is None:
                 # Equal shards need the number of rows, so until that is known they wait on the disk.
-                self._spool = self._spool or tempfile.TemporaryFile(dir=self._folder(), prefix=".")  # noqa: SIM115
+                if not self._spool:
+                    self._destination.make_folder()
+                    self._spool = self._destination.temporary_file()
                 self._spool.write(framed)
                 self._added += 1
             else:
@@ -155,22 +175,24 @@ class ShardSet:
         self._files[-1].finish()
         total = len(self._files)
         paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
-        for file, path in zip(self._files, paths, strict=True):
-            file.publish(path, self._index)
-        self._warn_of_older_sets(paths)
+        try:
+            for file, path in zip(self._files, paths, strict=True):
+                file.publish(path)
+        except BaseException:
+            for file in self._files:  # With the rest of an older set, they would pass for a whole one.
+                file.retract()
+            raise
+        self._files.clear()
+        with contextlib.suppress(OSError):  # A login that may write need not be allowed to list.
+            self._warn_of_older_sets(paths)
         return paths
 
     def discard(self) -> None:
-        if self._spool:
-            self._spool.close()
         for file in self._files:
             file.discard()
-
-    def _folder(self) -> str:
-        folder = os.path.dirname(self._stem) or "."
-        if not is_url(folder):
-            os.makedirs(folder, exist_ok=True)
-        return folder
+        self._destination.close()
+        if self._spool:
+            self._spool.close()
 
     def _place(self, framed: bytes) -> None:
         if self._count:
@@ -187,13 +209,15 @@ class ShardSet:
         if self._files:
             self._files[-1].finish()
         else:
-            self._folder()
-        provisional = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
-        self._files.append(RecordFile(provisional, self._compression))
+            self._destination.make_folder()
+        path = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
+        self._files.append(
+            RecordFile(self._destination, path, self._compression, self._index, provisional=not self._count)
+        )
 
     def _warn_of_older_sets(self, paths: list[str]) -> None:
         ours, stem = set(map(os.path.basename, paths)), os.path.basename(self._stem)
-        sets = names.shard_sets(name for name in os.listdir(self._folder()) if not names.is_ours(name))
+        sets = names.shard_sets(name for name in self._destination.names() if not names.is_ours(name))
         older = [
             name
             for key, found in sets.items()
@@ -204,7 +228,7 @@ class ShardSet:
         if older:
             logger.warning(
                 "older shards of %s remain, and a glob would read them too: %s",
-                self._stem,
+                public(self._stem),
                 names.listed(sorted(older)),
             )
 

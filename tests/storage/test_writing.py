@@ -98,8 +98,6 @@ def test_impossible_targets(tmp_path):
     ]:
         with pytest.raises(error, match=target.name):
             TFRecordWriter(target)
-    with pytest.raises(ValueError, match="only local"):
-        write_shards("memory://bucket/data", [b""])
 
 
 @pytest.mark.parametrize("kind", [list, iter])

@@ -1,0 +1,211 @@
+"""Writing to URLs through fsspec, in parts.
+
+fsspec's files commit what they hold when they are closed or collected. So a file is uploaded under a hidden
+name, and moved when it is whole. S3 spares the move where the name is known from the start: a multipart
+upload stays invisible until it is completed.
+"""
+
+import contextlib
+import posixpath
+import tempfile
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import IO, Any
+
+from .._errors import logger
+from .._options import MIB
+from .files import public, split_query
+from .outputs import Output, Ranges, unfinished_name
+from .remote import filesystem_class
+from .upload_thread import UploadThread
+
+_PART_BYTES = 16 * MIB  # S3 takes 10,000 parts, so 156 GiB.
+_S3 = ("s3://", "s3a://")
+# These have no folders to make, and `makedirs` would create a bucket. Their `mv` takes names for globs.
+_OBJECT_STORES = (*_S3, "gs://", "gcs://", "az://", "abfs://", "abfss://", "hf://", "memory://")
+_COPY_POLL_SECONDS, _COPY_POLLS = 0.5, 360
+
+
+class RemoteDestination:
+    """The folder of `url`, on any fsspec file system, as a `Destination`. It connects on first use."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        if split_query(url)[1]:
+            raise ValueError(
+                f"{public(url)} cannot be written with a query in its URL; logins go in storage_options"
+            )
+        if url.endswith("/"):
+            raise ValueError(f"{public(url)} cannot be written: the URL must end in a file's name")
+        self._url, self._options = url, dict(options or {})
+        self._is_object_store = url.rpartition("::")[2].startswith(_OBJECT_STORES)
+        self._thread = UploadThread(self._options)
+        self._fs: Any = None
+        self._folder = ""
+
+    def create(self, path: str, provisional: bool = False) -> Output:
+        fs, in_place = self._connect(), self._url.startswith(_S3) and not provisional
+        return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+
+    def exists(self, path: str) -> bool:
+        fs = self._connect()
+        with contextlib.suppress(FileNotFoundError):  # Not `fs.exists`, to which any error means no.
+            self._thread.call(path, lambda: _uncached(fs).info(self._inner(path)))
+            return True
+        return False
+
+    def remove(self, path: str) -> None:
+        fs = self._connect()
+        self._thread.call(path, lambda: fs.rm_file(self._inner(path)))
+
+    def make_folder(self) -> None:
+        fs = self._connect()
+        if not self._is_object_store:
+            self._thread.call(self._url, lambda: fs.makedirs(self._folder, exist_ok=True))
+
+    def names(self) -> list[str]:
+        fs = self._connect()
+        paths = self._thread.call(self._url, lambda: _uncached(fs).ls(self._folder, detail=False))
+        return [posixpath.basename(path) for path in paths]
+
+    def temporary_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
+
+    def interrupt(self) -> None:
+        self._thread.interrupt()
+
+    def close(self) -> None:
+        self._thread.close()
+
+    def _connect(self) -> Any:
+        if self._fs is None:
+            filesystem_class(self._url)
+            import fsspec
+
+            fs, path = self._thread.call(self._url, lambda: fsspec.core.url_to_fs(self._url, **self._options))
+            self._folder, name = posixpath.split(path)
+            if name != posixpath.basename(self._url) or (self._is_object_store and not self._folder):
+                raise ValueError(f"{public(self._url)} cannot be written: the URL must end in a file's name")
+            self._fs = fs
+        return self._fs
+
+    def _inner(self, url: str) -> str:
+        return posixpath.join(self._folder, posixpath.basename(url))
+
+
+class Upload:
+    """An `Output` that sends one part while the next is collected.
+
+    `path` is the file system's name for `url`. If `in_place`, the upload is made under that name, and
+    publishing completes it. Otherwise publishing moves it there, `by_copy` or by renaming.
+    """
+
+    def __init__(
+        self, thread: UploadThread, fs: Any, url: str, path: str, in_place: bool, by_copy: bool
+    ) -> None:
+        self._thread, self._fs, self._url, self._by_copy = thread, fs, url, by_copy
+        self._folder, name = posixpath.split(path)
+        self._part, self._size = bytearray(), 0
+        self._sending: Future[Any] | None = None
+        # Only the upload thread uses these three.
+        self._hidden = None if in_place else posixpath.join(self._folder, unfinished_name(name))
+        self._file: Any = None
+        self._published: str | None = None
+        try:
+            thread.call(url, lambda: self._open(self._hidden or path))
+        except BaseException:
+            self.discard()
+            raise
+
+    def write(self, data: bytes | bytearray) -> None:
+        self._part += data
+        self._size += len(data)
+        if len(self._part) >= _PART_BYTES:
+            self._send_part()
+
+    def finish(self, durable: bool = True) -> None:
+        self._send_part()
+        self._wait_for_part()
+        self._thread.call(self._url, self._close, self._size)
+
+    def publish(self, path: str | None = None, sample: Ranges = ()) -> list[bytes]:
+        url = path or self._url
+        target = posixpath.join(self._folder, posixpath.basename(url))
+        self._thread.call(url, lambda: self._commit(target), self._size)
+        return self._thread.call(
+            url, lambda: [self._fs.cat_file(target, start=start, end=start + size) for start, size in sample]
+        )
+
+    def retract(self) -> None:
+        self._thread.clean_up(lambda: self._published and self._fs.rm_file(self._published))
+
+    def discard(self) -> None:
+        self._part = bytearray()
+        self._thread.clean_up(self._abort)
+
+    def abandon(self) -> None:
+        self.discard()
+
+    def _send_part(self) -> None:
+        self._wait_for_part()
+        part, self._part = self._part, bytearray()
+        self._sending = self._thread.start(lambda: self._file.write(part))
+
+    def _wait_for_part(self) -> None:
+        if self._sending:
+            self._thread.result(self._url, self._sending)
+            self._sending = None
+
+    def _open(self, path: str) -> None:
+        self._file = self._fs.open(path, "wb", block_size=_PART_BYTES, autocommit=True)
+        if not self._hidden:
+            # Not as an argument, which would also add the file to the shared client's transaction.
+            self._file.autocommit = False
+
+    def _close(self) -> None:
+        self._file.close()
+        if self._hidden:
+            self._file = None  # It may still hold its last part.
+
+    def _commit(self, target: str) -> None:
+        if not self._hidden:
+            self._file.commit()
+            self._file, self._published = None, target
+        elif self._by_copy:
+            self._fs.cp_file(self._hidden, target)
+            self._published = target
+            self._wait_for_copy(target)
+            try:
+                self._fs.rm_file(self._hidden)
+            except Exception:  # The file is whole under its name, so the write has not failed.
+                logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
+        else:
+            self._fs.mv(self._hidden, target)
+            self._published = target
+        self._hidden = None
+
+    def _wait_for_copy(self, target: str) -> None:
+        """Azure may answer before a copy is done, and deleting its source would then fail it."""
+        for _ in range(_COPY_POLLS):
+            if _uncached(self._fs).size(target) == self._size:
+                return
+            time.sleep(_COPY_POLL_SECONDS)
+        raise TimeoutError(f"the copy did not reach its {self._size} bytes")
+
+    def _abort(self) -> None:
+        from fsspec.spec import AbstractBufferedFile
+
+        file, self._file = self._file, None
+        with contextlib.suppress(Exception):
+            if isinstance(file, AbstractBufferedFile):
+                file.closed = True  # Or collecting it would upload the rest.
+                file.discard()
+            elif file is not None:
+                file.close()
+        if self._hidden:
+            self._fs.rm_file(self._hidden)
+
+
+def _uncached(fs: Any) -> Any:
+    fs.invalidate_cache()
+    return fs
