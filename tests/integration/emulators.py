@@ -1,4 +1,4 @@
-"""Stores to write to: the GCS and Azure emulators, a proxy that injects faults, and a mount with no rename."""
+"""Stores to write to: the GCS and Azure emulators, a faulty proxy, and a mount with no rename."""
 
 import base64
 import contextlib

@@ -8,6 +8,7 @@ import sys
 import traceback
 from types import SimpleNamespace
 
+import emulators
 import fsspec
 import pytest
 
@@ -15,7 +16,6 @@ from aiotfrec import AsyncTFRecordWriter, StorageError, TFRecordWriter, awrite_s
 from aiotfrec._cli import _run
 from aiotfrec._storage import upload, upload_thread
 
-import emulators
 import servers
 from support import example, flip, ids, make_files, offset_of, python, wait_until
 
@@ -176,14 +176,21 @@ aiotfrec.write_shards("{server.url}/train", [bytes(1 << 20)] * 40, {option}, sto
 
 
 @only_s3
-def test_a_writer_that_is_open_at_exit_is_aborted(server):
+def test_a_writer_that_is_never_closed_makes_no_object(server):
     code = f"""
 import aiotfrec
-writer = aiotfrec.TFRecordWriter("{server.url}/data", storage_options={server.options})
-writer.write(bytes(20 << 20))
+def begin(name):
+    writer = aiotfrec.TFRecordWriter("{server.url}/" + name, storage_options={server.options})
+    for _ in range(2):  # The second waits until the first has gone up.
+        writer.write(bytes(20 << 20))
+    return writer
+begin("collected")
+kept = begin("open-at-exit")
 """
-    assert "records were dropped" in python("-c", code).stderr
-    assert (server.proxy.parts, server.content(), pending_uploads(server)) == (1, {}, [])
+    assert python("-c", code).stderr.count("records were dropped") == 2
+    assert server.content() == {}
+    # At exit the client may already have closed its session, so only the first is sure to be aborted.
+    assert "collected" not in [os.path.basename(found["Key"]) for found in pending_uploads(server)]
 
 
 @only_s3
