@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from .._errors import DataLossError, logger
-from .._format.frames import HEADER_BYTES, Buffer
+from .._format.frames import HEADER_BYTES, Buffer, header_length
 from .._format.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
 from .._io.context import IOContext
 from .._io.records import RecordReaders
@@ -171,6 +171,31 @@ class _Indexer:
         ]
 
     async def _look_up(self, files: list[File]) -> None:
+        on_mounts = [file for file in files if file.sequential and file.size > _WHOLE_FILE_BYTES]
+        settled = await map_parallel(self._look_up_unsampled, on_mounts, len(on_mounts))
+        done = {file for file, is_settled in zip(on_mounts, settled, strict=True) if is_settled}
+        await self._look_up_by_sample([file for file in files if file not in done])
+
+    async def _look_up_unsampled(self, file: File) -> bool:
+        """Look for the index of a file on an object store's mount, where a sample can cost 100 MB.
+
+        A cache entry must match the size and the modification time. A sidecar must match the size, and find
+        a header where its last block starts, which is cheap to read. Return False if there is an index that
+        only the sample can judge.
+        """
+        self._keys[file] = sample_digest([file.version.encode()])
+        entry = await self._cached(b"", self.cache.load, file)
+        if self._use(file, parse_index(entry, file.size, self._keys[file])):
+            return True
+        index = parse_index(await self._sidecar(file), file.size, None) if self._sidecars else None
+        if index and index.compression == "none" and index.end == file.size:
+            offset = int(index.offsets[-1])
+            header = await self._io.storage.read(replace(file), offset, min(HEADER_BYTES, file.size - offset))
+            if header_length(header.data) is not None and self._use(file, index):
+                return True
+        return not (index or parse_index(entry, file.size, None))
+
+    async def _look_up_by_sample(self, files: list[File]) -> None:
         samples = {}
         for file, buffers in zip(files, await _read_samples(self._io, files), strict=True):
             # A small file was read whole, and its headers are quicker to walk than an index is to find.
@@ -231,7 +256,7 @@ class _Indexer:
 
     async def _build(self, readers: RecordReaders, file: File) -> None:
         try:
-            index = await build_index(self._io, readers, file, header=self._headers[file])
+            index = await build_index(self._io, readers, file, header=self._headers.get(file))
         except DataLossError:
             if not self._skip:
                 raise

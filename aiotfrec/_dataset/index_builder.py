@@ -31,14 +31,17 @@ def index_of_content(file: File, content: Buffer, max_record_bytes: int) -> File
 
 
 async def build_index(
-    io: IOContext, readers: RecordReaders, file: File, header: bytes = b"", skip: bool = False
+    io: IOContext, readers: RecordReaders, file: File, header: bytes | None = None, skip: bool = False
 ) -> FileIndex:
     """Walk a file's headers. With `skip`, each damaged range takes the place of one record.
 
-    Given the file's first `header`, large records are hopped over instead of being read.
+    Large records are hopped over instead of being read. `header` is the file's first, if that is at hand.
     """
     builder, offset, record = IndexBuilder(), 0, 0
-    if file.compression in ("auto", "none") and header_length(header) is not None:
+    may_hop = file.compression in ("auto", "none") and not skip  # Skipping must see the payloads too.
+    if may_hop and header is None and _is_large(io, file):
+        header = bytes((await io.storage.read(file, 0, HEADER_BYTES)).data)
+    if may_hop and header and header_length(header) is not None:
         file = replace(file, compression="none")
         offset, record = await _hop(io, file, header, builder)
     with contextlib.closing(readers.open(file, offset, record, skip=skip, check_payloads=skip)) as reader:
@@ -53,19 +56,25 @@ async def build_index(
         return builder.finish(reader.compression, reader.offset)
 
 
+def _hop_bytes(io: IOContext, file: File) -> int:
+    return _MOUNT_HOP_BYTES if file.sequential else _FAST_HOP_BYTES if io.storage.fast else _SLOW_HOP_BYTES
+
+
+def _is_large(io: IOContext, file: File) -> bool:
+    """Say whether one wasted hop would be a small part of reading the file."""
+    return file.size >= 8 * _hop_bytes(io, file)
+
+
 async def _hop(io: IOContext, file: File, header: bytes, builder: IndexBuilder) -> tuple[int, int]:
     """Go from header to header while that pays. Return the offset and number of the first record not added.
 
     Anything unusual ends it, and is left to the ordinary reader, which reads again and words the error.
     """
-    hop_bytes = (
-        _MOUNT_HOP_BYTES if file.sequential else _FAST_HOP_BYTES if io.storage.fast else _SLOW_HOP_BYTES
-    )
+    hop_bytes, credit = _hop_bytes(io, file), int(_is_large(io, file))
     offset = record = 0
     while (length := header_length(header)) is not None and length <= io.limits.max_record_bytes:
         end = offset + length + FRAME_BYTES
         # Go by the average so far. A large file gets one hop's credit, for a small first record.
-        credit = int(file.size >= 16 * hop_bytes)
         if end > file.size or (record + 1 - credit) * hop_bytes > end:
             break
         builder.add(offset)

@@ -60,12 +60,12 @@ class FileIndex:
         return body + crc32c(body).to_bytes(4, "little")
 
 
-def parse_index(data: bytes, size: int, sample: bytes) -> FileIndex | None:
-    """Return None if the index is broken, of an unknown version, or not for this size and sample."""
+def parse_index(data: bytes, size: int, sample: bytes | None) -> FileIndex | None:
+    """Return None if the index is broken, of an unknown version, or not for this size and sample (if any)."""
     if len(data) < _HEADER.size + 4 or crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
         return None
     magic, version, compression, its_size, end, its_sample, blocks = _HEADER.unpack_from(data)
-    if (magic, version, its_size, its_sample) != (_MAGIC, VERSION, size, sample):
+    if (magic, version, its_size, its_sample) != (_MAGIC, VERSION, size, sample or its_sample):
         return None
     if compression >= len(_COMPRESSIONS) or len(data) != _HEADER.size + 12 * blocks + 4:
         return None

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,19 @@ from aiotfrec import Limits, Shuffle, StorageError, stream
 from aiotfrec._cli import _run
 from aiotfrec._storage.mounts import object_store_devices
 
-from support import ID, baseline, flat, flip, ids, is_back_to, make_files, offset_of, until_error, wait_until
+from support import (
+    ID,
+    baseline,
+    flat,
+    flip,
+    ids,
+    is_back_to,
+    make_files,
+    offset_of,
+    until_error,
+    wait_until,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 KIB, MIB = 1 << 10, 1 << 20
@@ -87,9 +100,11 @@ def test_each_handle_is_read_in_order_and_the_order_is_a_disks(files, monkeypatc
     on_disk = stream(files, ID, epochs=2, **options)
     expected, before = flat(batch["id"].tolist() for batch in on_disk), baseline()
     handles = request.getfixturevalue("handles")
+    aiotfrec.count(files)
+    handles.reads.clear()
     assert ids(files, epochs=2, limits=limits, **options) == expected
     assert handles.each_was_read_in_order()
-    assert handles.bytes() == on_disk.stats().bytes
+    assert handles.bytes() <= on_disk.stats().bytes
     wait_until(lambda: is_back_to(before))
 
 
@@ -104,6 +119,18 @@ def test_whole_data_set_jobs_read_in_order_too(files, handles):
     assert "id" in aiotfrec.infer_features(files, limits=LIMITS).features
     assert _run(["verify", *map(str, files)]) == _run(["index", *map(str, files)]) == 0
     assert handles.each_was_read_in_order()
+
+
+def test_an_index_is_found_without_samples_and_a_stale_one_is_noticed(tmp_path, handles):
+    (path,) = aiotfrec.write_shards(tmp_path / "data", [bytes(1000)] * 2000, 1, index=True)
+    handles.reads.clear()
+    assert (aiotfrec.count(path), len(handles.reads)) == (2000, 2)  # the sidecar, and one header
+    write(Path(path), [bytes(15_984)] * 125 + [bytes(31_984)])
+    assert os.path.getsize(path) == 2000 * 1016
+    for cached in (False, True):
+        handles.reads.clear()
+        assert aiotfrec.count(path) == 126
+        assert (handles.bytes() < 100_000) == cached
 
 
 def test_a_transient_failure_is_retried_and_a_lasting_one_follows_the_records_before_it(files, handles):
