@@ -12,9 +12,9 @@ import aiofiles
 from .._errors import logger
 from .._tasks.threads import DaemonPool
 from .files import File
-from .http import HTTPBackend
 from .local import LocalBackend
 from .retry import RetryPolicy
+from .web import WebBackend
 
 
 class DownloadCache:
@@ -49,7 +49,7 @@ class DownloadCache:
             self._threads.post(shutil.rmtree, self._folder, True)
 
     async def _download(self, file: File, target: str) -> None:
-        assert isinstance(file.backend, HTTPBackend)
+        assert isinstance(file.backend, WebBackend)
         async with (
             aiofiles.open(target, "wb", executor=self._threads) as copy,  # type: ignore[call-overload]
             contextlib.aclosing(file.backend.download(file)) as pieces,

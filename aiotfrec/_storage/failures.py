@@ -2,8 +2,9 @@
 
 import errno
 import re
+import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import StorageError
 from .files import ChangedError, public
@@ -15,20 +16,29 @@ _TRANSIENT_ERRNOS = {
         *("ENETDOWN", "ENETRESET", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH", "ENOBUFS", "EMFILE", "ENFILE"),
     )
 }
-# Base classes in aiohttp, botocore, fsspec, requests and gcsfs. By name, so that none is imported.
+# Base classes in the clients and their transports. By name, so that none is imported.
 _TRANSIENT_TYPES = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "HTTPClientError"),
-    *("IncompleteReadError", "FSTimeoutError", "ChunkedEncodingError", "ChecksumError"),
+    *(
+        "IncompleteReadError",
+        "FSTimeoutError",
+        "ChunkedEncodingError",
+        "ChecksumError",
+        "ResponseParserError",
+    ),
+    *("ServiceRequestError", "ServiceResponseError", "TransportError", "JSONDecodeError"),
 }
+# S3 sends these with status 400.
+_TRANSIENT_CODES = {"RequestTimeout", "RequestTimeoutException", "Throttling", "ThrottlingException"}
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|cookie|sas|sig|connection_string", re.I)
 
 
 class HTTPStatusError(Exception):
     """A server answered with an error status."""
 
-    def __init__(self, status: int, reason: str | None) -> None:
+    def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status} {reason or ''}".strip())
-        self.status = status
+        self.status, self.headers = status, headers
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -38,23 +48,48 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _status(error: BaseException) -> int | None:
+class _Reply(NamedTuple):
+    """A server's refusal, whichever client reported it."""
+
+    status: int | None = None
+    headers: Mapping[str, str] | None = None
+    code: str | None = None
+
+
+def _reply(error: BaseException) -> _Reply:
     for link in _chain(error):
         response = getattr(link, "response", None)
-        metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        for status in (
-            getattr(link, "status", None),
-            getattr(link, "code", None) if type(link).__name__ == "HttpError" else None,  # gcsfs
-            metadata.get("HTTPStatusCode"),
-        ):
-            if isinstance(status, int) and 400 <= status < 600:
-                return status
-    return None
+        if isinstance(response, dict):  # botocore
+            about, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
+            reply = _Reply(about.get("HTTPStatusCode"), about.get("HTTPHeaders"), code)
+        elif response is not None:  # Azure, httpx, requests
+            reply = _Reply(getattr(response, "status_code", None), getattr(response, "headers", None))
+        elif type(link).__name__ == "HttpError":  # gcsfs
+            reply = _Reply(getattr(link, "code", None))
+        elif type(link) is OSError and str(link).startswith("Forbidden"):  # gcsfs too
+            reply = _Reply(403)
+        else:
+            reply = _Reply(getattr(link, "status", None), getattr(link, "headers", None))
+        if isinstance(reply.status, int) and 400 <= reply.status < 600:
+            return reply
+    return _Reply()
+
+
+def retry_after_seconds(error: BaseException) -> float:
+    """Return how long the server asked us to wait. It may give the seconds or a date."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    value = (_reply(error).headers or {}).get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
+        return float(value)
+    date = parsedate_tz(value)
+    return max(mktime_tz(date) - time.time(), 0.0) if date and date[0] <= 9999 else 0.0
 
 
 def is_transient(error: BaseException) -> bool:
-    if status := _status(error):
-        return status in (408, 429) or (status >= 500 and status != 501)
+    status, _, code = _reply(error)
+    if status:
+        return status in (408, 429, 499) or (status >= 500 and status != 501) or code in _TRANSIENT_CODES
     names = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
     if "CertificateError" in names or "SSLCertVerificationError" in names:
         return False
@@ -62,17 +97,24 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_missing(error: BaseException) -> bool:
-    return _status(error) in (404, 410) or (isinstance(error, FileNotFoundError) and not is_transient(error))
+    status = _reply(error).status
+    if isinstance(error, FileNotFoundError):
+        return status != 403 and not is_transient(error)
+    return status in (404, 410)
+
+
+def is_denied(error: BaseException) -> bool:
+    return _reply(error).status in (401, 403) or isinstance(error, PermissionError)
 
 
 def final_error(error: Exception, path: str, attempts: int, secrets: list[str]) -> OSError:
     """Return the error for the caller. It must not be chained to `error`, which can hold secrets."""
-    shown, text, status = public(path), describe(error, path, secrets), _status(error)
+    shown, text, status = public(path), describe(error, path, secrets), _reply(error).status
     if isinstance(error, ChangedError) or status in (412, 416):
         return StorageError(f"the file changed while it was being read: {text}", shown, errno.ESTALE)
     if is_missing(error):
         return FileNotFoundError(errno.ENOENT, "No such file", shown)
-    if status in (401, 403) or isinstance(error, PermissionError):
+    if is_denied(error):
         return PermissionError(errno.EACCES, f"Access denied ({text})", shown)
     tried = f" (gave up after {attempts} attempts)" if attempts > 1 else ""
     code = errno.ETIMEDOUT if isinstance(error, TimeoutError) else getattr(error, "errno", None)

@@ -3,12 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._format.frames import Buffer
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
+# These hold no other file system, so "::" is a part of their names.
+_INNERMOST = re.compile(r"(https?|s3a?|gs|gcs|az|abfss?|hf)://")
+# In an Azure URL, what looks like a user is the container.
+_LOGIN = re.compile(r"(?<!\baz)(?<!\babfs)(?<!\babfss)://[^/]*@")
 
 
 class ChangedError(Exception):
@@ -38,6 +43,22 @@ class File:
 Request = tuple[File, int, int]  # offset and size
 
 
+class Entry(NamedTuple):
+    """A name in a folder, and whatever else the listing said of it."""
+
+    name: str
+    path: str
+    is_folder: bool = False  # False also where the listing does not tell
+    file: File | None = None
+
+
+class Page(NamedTuple):
+    """A part of a folder's listing, and the token that asks for the next."""
+
+    entries: list[Entry]
+    token: str | None = None
+
+
 class Backend(Protocol):
     """Single attempts at requests. `Storage` adds timeouts and retries.
 
@@ -45,13 +66,14 @@ class Backend(Protocol):
     """
 
     local: bool
+    lists_files: bool  # whether entries come with their `File`
+    turn: AbstractAsyncContextManager[Any]  # Held during a read, so that waiting for others is not timed.
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         """Return the files, None for each that is missing, and the seconds taken."""
 
-    async def children(self, folder: str) -> list[str]: ...
-
-    async def glob(self, pattern: str) -> list[str]: ...
+    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
+        """List a folder. Names that do not start with `prefix` may be left out."""
 
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         """Return exactly the ranges, and the seconds taken. If `bypass_cache`, avoid caches."""
@@ -74,6 +96,26 @@ def split_query(path: str) -> tuple[str, str]:
     return (path[: match.start()], path[match.start() :]) if match and is_url(path) else (path, "")
 
 
+def split_url(url: str) -> tuple[str, str, str]:
+    """Return what comes before the path, the path, and the query or the rest of the chain after it.
+
+    The path is that of the first link that has one. It starts with the bucket, but after a host.
+    """
+    scheme, _, rest = url.partition("://")
+    protocol = scheme.rpartition("::")[2]
+    link = rest if _INNERMOST.match(f"{protocol}://") else rest.partition("::")[0]
+    path = split_query(f"{protocol}://{link}")[0].partition("://")[2]
+    host, slash, _ = path.partition("/")
+    start = len(host + slash) if protocol in ("http", "https") or (slash and "@" in host) else 0
+    return f"{scheme}://{path[:start]}", path[start:], rest[len(path) :]
+
+
+def child_url(folder: str, name: str) -> str:
+    head, path, tail = split_url(folder)
+    base = head + path
+    return f"{base}{'' if base.endswith('/') else '/'}{name}{tail}"
+
+
 def public(path: str) -> str:
     """Return a path without the credentials and the query that a URL can hold."""
-    return re.sub(r"://[^/]*@", "://", split_query(path)[0]) if is_url(path) else path
+    return _LOGIN.sub("://", split_query(path)[0]) if is_url(path) else path

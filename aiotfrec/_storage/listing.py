@@ -1,5 +1,6 @@
 """From what a caller gives as `files` to the files."""
 
+import contextlib
 import errno
 import glob
 import os
@@ -11,13 +12,14 @@ from urllib.parse import unquote
 from .._errors import logger
 from .._tasks.parallel import map_parallel
 from . import names
-from .files import File, is_url, public, split_query
+from .files import Entry, File, is_url, public, split_url
 from .storage import Storage
 
 PathLike: TypeAlias = str | bytes | os.PathLike[Any]
 Files: TypeAlias = PathLike | Iterable[PathLike]
 
 _AT_COUNT = re.compile(r"(?P<name>.*)@(?P<total>\d+)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_FILE_URL = re.compile(r"^file://((?i:localhost)(?=/))?")
 
 
 def as_patterns(files: Files) -> tuple[str, ...]:
@@ -35,7 +37,7 @@ def as_patterns(files: Files) -> tuple[str, ...]:
     if isinstance(files, set | frozenset):
         patterns.sort()  # A set's order differs from one process to the next.
     return tuple(
-        unquote(pattern[7:]) if pattern.startswith("file://") else os.path.expanduser(pattern)
+        unquote(_FILE_URL.sub("", pattern)) if _FILE_URL.match(pattern) else os.path.expanduser(pattern)
         for pattern in patterns
     )
 
@@ -43,7 +45,7 @@ def as_patterns(files: Files) -> tuple[str, ...]:
 async def find_files(storage: Storage, patterns: Iterable[str], warn: bool = True) -> list[File]:
     """Return the files in order. If `warn`, log the shards that a folder or glob lacks."""
     patterns = list(patterns)
-    # A file that exists wins over reading its name as a pattern. A server is not asked that.
+    # A file that exists wins over reading its name as a pattern. A server's listing will show that.
     literal = [pattern for pattern in patterns if not (is_url(pattern) and _is_pattern(pattern))]
     known = dict(zip(literal, await storage.stat(literal), strict=True))
 
@@ -51,7 +53,10 @@ async def find_files(storage: Storage, patterns: Iterable[str], warn: bool = Tru
         file = known.get(pattern)
         if file and not file.is_folder:
             return [file]
-        found = await (_folder(storage, pattern) if file else _matches(storage, pattern))
+        if file:
+            found = await _folder(storage, pattern)
+        else:
+            found = await (_matches if pattern in known else _matches_or_itself)(storage, pattern)
         if warn and (missing := names.missing_shards(item.path for item in found)):
             logger.warning(
                 "%s lacks %d of its shards: %s", public(pattern), len(missing), names.listed(missing)
@@ -62,32 +67,46 @@ async def find_files(storage: Storage, patterns: Iterable[str], warn: bool = Tru
 
 
 def _is_pattern(pattern: str) -> bool:
-    path = split_query(pattern)[0]
-    path = re.sub(r"^.*?://[^/]*@|://\[[^/]*\]", "", path)  # a login, an IPv6 host
-    return glob.has_magic(path) or bool(_AT_COUNT.fullmatch(path))
+    if not is_url(pattern):
+        return glob.has_magic(pattern) or bool(_AT_COUNT.fullmatch(pattern))
+    path = split_url(pattern)[1]
+    return glob.has_magic(path) or bool(_AT_COUNT.fullmatch(path) and _AT_COUNT.fullmatch(pattern))
 
 
 def _not_found(problem: str, pattern: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, problem, public(pattern))
 
 
-async def _stat_all(storage: Storage, paths: list[str]) -> list[File]:
+async def _files_of(storage: Storage, entries: list[Entry]) -> list[File]:
+    """Ask only about the entries that the listing did not describe."""
+    asked = iter(await storage.stat([entry.path for entry in entries if not entry.file]))
     files = []
-    for path, file in zip(paths, await storage.stat(paths), strict=True):
-        if file is None:
-            raise _not_found("The file is listed, but is gone or a broken link", path)
+    for entry in entries:
+        if not (file := entry.file or next(asked)):
+            raise _not_found("The file is listed, but is gone or a broken link", entry.path)
         files.append(file)
     return files
 
 
 async def _folder(storage: Storage, folder: str) -> list[File]:
-    entries = sorted(await storage.children(folder))
-    found = await _stat_all(storage, [path for path in entries if names.is_data(path)])
+    entries = sorted(await storage.entries(folder), key=lambda entry: entry.path)
+    found = await _files_of(storage, [entry for entry in entries if names.is_data(entry.name)])
     if files := [file for file in found if not file.is_folder]:
         return files
-    holds = names.listed([public(path).rstrip("/") for path in entries]) or "nothing"
+    holds = names.listed([entry.name for entry in entries]) or "nothing"
     hint = "; to look into its folders, use a glob" if found else ""
     raise _not_found(f"No data files in the folder (it holds {holds}{hint})", folder)
+
+
+async def _matches_or_itself(storage: Storage, url: str) -> list[File]:
+    """Expand a URL. Where no listing is to be had, it may still be the name of a file."""
+    try:
+        return await _matches(storage, url)
+    except (FileNotFoundError, PermissionError):
+        with contextlib.suppress(OSError):
+            if file := (await storage.stat([url]))[0]:
+                return await _folder(storage, url) if file.is_folder else [file]
+        raise
 
 
 async def _matches(storage: Storage, pattern: str) -> list[File]:
@@ -95,13 +114,12 @@ async def _matches(storage: Storage, pattern: str) -> list[File]:
         return await _numbered(storage, pattern, match["name"] + match["suffix"], int(match["total"]))
     if not _is_pattern(pattern):
         raise _not_found("No such file or folder", pattern)
-    found = await _stat_all(
-        storage, sorted({path for path in await storage.glob(pattern) if not names.is_ours(path)})
-    )
+    entries = [entry for entry in await storage.glob(pattern) if not names.is_ours(entry.name)]
+    found = await _files_of(storage, entries)
     files = [file for file in found if not file.is_folder]
     if not files:  # Then the pattern means folders.
         for folder in found:
-            files += await _folder(storage, folder.path)
+            files += await _folder(storage, folder.address if is_url(pattern) else folder.path)
     if not files:
         raise _not_found("No file matches the pattern", pattern)
     return files

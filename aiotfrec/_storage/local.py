@@ -1,11 +1,11 @@
 """Files on a disk or a mount: unbuffered, positional reads, on daemon threads."""
 
+import contextlib
 import errno
-import fnmatch
-import glob
 import os
 import stat
 from collections.abc import Sequence
+from typing import Any
 
 import aiofiles.os
 
@@ -15,7 +15,7 @@ from .._tasks.threads import DaemonPool
 from .atomic import write_whole
 from .batched_calls import Calls, call_in_parallel, call_serially, on_thread
 from .descriptors import SharedDescriptor, open_for_reading
-from .files import ChangedError, File, Request
+from .files import ChangedError, Entry, File, Page, Request
 from .mounts import object_store_devices
 
 
@@ -23,6 +23,8 @@ class LocalBackend:
     """The back end for paths. Each read also verifies its records, while they are in the cache."""
 
     local = True
+    lists_files = False
+    turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, threads: DaemonPool, buffers: BufferPool, max_record_bytes: int) -> None:
         self._threads, self._buffers, self._max_record_bytes = threads, buffers, max_record_bytes
@@ -37,13 +39,10 @@ class LocalBackend:
     ) -> tuple[list[File | Exception | None], float]:
         return await call_in_parallel(self._threads, self._stat, [(path,) for path in paths], timeout_seconds)
 
-    async def children(self, folder: str) -> list[str]:
+    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
         # Names only: asking each entry what it is would be one slow request after another.
         names = await aiofiles.os.listdir(folder, executor=self._threads)  # type: ignore[call-overload]
-        return [os.path.join(folder, name) for name in names]
-
-    async def glob(self, pattern: str) -> list[str]:
-        return await on_thread(self._threads, _glob, pattern)
+        return Page([Entry(name, os.path.join(folder, name)) for name in names])
 
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         return await call_serially(self._threads, self._read, self._reads(requests, bypass_cache), 0.1)
@@ -140,21 +139,3 @@ def check_unchanged(file: File, status: os.stat_result) -> None:
     # Some mounts make up inode numbers, so a new one alone means nothing.
     if (status.st_ino != inode and status.st_ctime_ns != changed_ns) or (links and not status.st_nlink):
         raise ChangedError("it was replaced or deleted")
-
-
-def _glob(pattern: str) -> list[str]:
-    """Like `glob.glob`, which however takes a folder that cannot be listed for an empty one."""
-    folder, name = os.path.split(pattern)
-    if "**" in pattern:
-        return glob.glob(pattern, recursive=True)
-    if not glob.has_magic(pattern):
-        return [pattern] if os.path.lexists(pattern) else []
-    found = []
-    for parent in _glob(folder) if glob.has_magic(folder) and not os.path.isdir(folder) else [folder]:
-        try:
-            names = os.listdir(parent or ".")
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        visible = [item for item in names if name.startswith(".") or not item.startswith(".")]
-        found += [os.path.join(parent, item) for item in fnmatch.filter(visible, name)] if name else [parent]
-    return found

@@ -1,28 +1,26 @@
-"""URLs through fsspec: natively async where the file system is, else on threads."""
+"""What the back ends for URLs share: a client that is made on first use, and the check of versions."""
 
 import asyncio
+import contextlib
 import errno
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import missing_extra
 from .._format.frames import Buffer
 from .._options import Limits
 from .._tasks.threads import DaemonPool
 from .failures import is_missing
-from .files import ChangedError, File, Request, public
+from .files import ChangedError, File, Page, Request, public
 
-_VERSION_FIELDS = (
-    "ETag",
-    "etag",
-    "generation",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "updated",
-    "created",
-)
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a", "http", "https"), ("s3fs and aiohttp", "remote")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
+    "hf": ("huggingface_hub", "hf"),
+}
 
 
 def filesystem_class(url: str) -> Any:
@@ -35,21 +33,34 @@ def filesystem_class(url: str) -> Any:
     try:
         return fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        if protocol in ("s3", "s3a", "http", "https"):
-            raise missing_extra(f"Reading {protocol}:// URLs", "s3fs and aiohttp", "remote") from error
+        if protocol in _EXTRAS:
+            raise missing_extra(f"Reading {protocol}:// URLs", *_EXTRAS[protocol]) from error
         raise  # fsspec's message names the package.
 
 
-class RemoteBackend:
-    """Any fsspec file system. Each read is followed by a look at the file's version."""
+class Identity(NamedTuple):
+    """What a back end keeps in a remote `File`, to read the version that was listed."""
+
+    validators: dict[str, str]  # such as an ETag, by kind; first those that only new content changes
+    key: Any = None  # where an object store keeps it
+    ranges: bool = True  # whether the server honours `Range`
+
+
+class RemoteBackend(ABC):
+    """The base of the back ends for URLs. It answers one request after another; `Storage` overlaps them."""
 
     local = False
+    lists_files = False
+    turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
-        self._url, self._options, self._limits, self._threads = url, dict(options), limits, threads
-        self._fs: Any = None
-        self._native = False
+        self._url, self._limits, self._threads = url, limits, threads
+        # As in fsspec, options may stand under the name of their protocol.
+        self._options = dict(options)
+        self._options = {**self._options.pop(url.partition(":")[0], {}), **self._options}
+        self._client: Any = None
         self._connecting = asyncio.Lock()
+        self._closing = contextlib.AsyncExitStack()
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         start = time.perf_counter()
@@ -63,13 +74,6 @@ class RemoteBackend:
                 files.append(None)
         return files, time.perf_counter() - start
 
-    async def children(self, folder: str) -> list[str]:
-        found = await self._call("ls", await self._inner(folder), detail=False)
-        return [url for url in await self._urls(folder, found) if url.rstrip("/") != folder.rstrip("/")]
-
-    async def glob(self, pattern: str) -> list[str]:
-        return await self._urls(pattern, await self._call("glob", await self._inner(pattern)))
-
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         start = time.perf_counter()
         results = []
@@ -80,104 +84,62 @@ class RemoteBackend:
             results.append(Buffer(memoryview(data)))
         return results, time.perf_counter() - start
 
-    async def write(self, path: str, data: bytes) -> None:
-        await self._call("pipe_file", await self._inner(path), data)
+    @abstractmethod
+    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page: ...
 
-    def forget(self, file: File) -> None:
+    @abstractmethod
+    async def write(self, path: str, data: bytes) -> None: ...
+
+    def forget(self, file: File) -> None:  # noqa: B027
         """Nothing stays open for a file."""
 
     async def aclose(self) -> None:
-        # fsspec has no way to close; these are where s3fs, gcsfs and the HTTP file system keep a session.
-        if self._native and (client := getattr(self._fs, "_s3creator", None)):
-            await client.__aexit__(None, None, None)
-        elif self._native and (io := getattr(self._fs, "_session", None)):
-            await io.close()
+        await self._closing.aclose()
 
-    def _filesystem_options(self) -> dict[str, Any]:
-        return self._options
+    @abstractmethod
+    async def _connect(self) -> Any:
+        """Make the client, and tell `_closing` how to close it."""
 
-    async def _filesystem(self) -> Any:
-        async with self._connecting:
-            if self._fs is None:
-                import fsspec
+    @abstractmethod
+    async def _stat(self, url: str) -> File | None: ...
 
-                options = self._filesystem_options()
-                self._native = filesystem_class(self._url).async_impl and "::" not in self._url
-                if self._native:  # An instance of our own, since its session belongs to our loop.
-                    options = options | {"asynchronous": True, "skip_instance_cache": True}
-                    self._fs = fsspec.core.url_to_fs(self._url, **options)[0]
-                else:
-                    self._fs = (
-                        await self._threads.submit(lambda: fsspec.core.url_to_fs(self._url, **options))
-                    )[0]
-        return self._fs
+    @abstractmethod
+    async def _read(self, file: File, offset: int, size: int) -> bytes: ...
 
-    async def _call(self, method: str, *args: Any, **keywords: Any) -> Any:
-        fs = await self._filesystem()
-        if self._native:
-            return await getattr(fs, f"_{method}")(*args, **keywords)
-        return await self._threads.submit(lambda: getattr(fs, method)(*args, **keywords))
+    async def _connected(self) -> Any:
+        if self._client is None:
+            async with self._connecting:
+                if self._client is None:
+                    self._client = await self._connect()
+        return self._client
 
-    async def _inner(self, url: str) -> str:
-        """Return the path by which the file system knows a URL."""
-        path: str = (await self._filesystem())._strip_protocol(url.partition("::")[0])
-        return path
+    def _own_filesystem(self, url: str = "", **options: Any) -> Any:
+        """Make a file system that no other job shares, since its sessions will belong to our loop."""
+        from fsspec.core import url_to_fs
 
-    async def _urls(self, like: str, paths: Sequence[str]) -> list[str]:
-        """Turn the file system's paths into URLs with the host and login of `like`."""
-        url, chained, rest = like.partition("::")
-        inner = (await self._inner(like)).strip("/")
-        prefix = url.rstrip("/").removesuffix(inner).rstrip("/") + "/"
-        prefix += "/" * prefix.endswith(":/")
-        if url.startswith(prefix + "/"):  # an absolute path with no host
-            prefix += "/"
-        return [path if "://" in path else f"{prefix}{path.strip('/')}{chained}{rest}" for path in paths]
+        options = self._options | {"asynchronous": True, "skip_instance_cache": True} | options
+        return url_to_fs(url or f"{self._url.partition(':')[0]}://", **options)[0]
 
-    async def _stat(self, url: str) -> File:
-        location = await self._inner(url)
-        info = await self._call("info", location)
-        is_folder = info["type"] == "directory"
-        if info.get("size") is None and not is_folder:
-            raise OSError(errno.ESPIPE, "the file system does not say how large the file is")
-        return File(public(url), url, location, self, int(info.get("size") or 0), _version(info), is_folder)
+    def _file(self, url: str, size: int, identity: Identity) -> File:
+        version = next(iter(identity.validators.values()), "")
+        return File(public(url), url, url, self, size, version, identity=identity)
 
-    async def _read(self, file: File, offset: int, size: int) -> bytes:
-        data: bytes = await self._call("cat_file", file.location, start=offset, end=offset + size)
-        self._fs.invalidate_cache(file.location)
-        info = await self._call("info", file.location)
-        check_version(file, info["size"], _version(info))
-        return data
+    def _folder(self, url: str) -> File:
+        return File(public(url), url, url, self, 0, "", is_folder=True)
 
 
-class S3Backend(RemoteBackend):
-    """s3fs, with the version taken from each response, and with no retries but ours."""
-
-    def _filesystem_options(self) -> dict[str, Any]:
-        config = {"max_pool_connections": self._limits.readers, "retries": {"total_max_attempts": 1}}
-        return self._options | {"config_kwargs": config | (self._options.get("config_kwargs") or {})}
-
-    async def _filesystem(self) -> Any:
-        fs = await super()._filesystem()
-        fs.retries = 1
-        return fs
-
-    async def _read(self, file: File, offset: int, size: int) -> bytes:
-        fs = await self._filesystem()
-        bucket, key, version = fs.split_path(file.location)
-        extra = fs.req_kw | ({"VersionId": version} if version else {})
-        response = await fs._call_s3(
-            "get_object", Bucket=bucket, Key=key, Range=byte_range(offset, size), **extra
-        )
-        try:
-            check_version(file, total_size(response.get("ContentRange")), response.get("ETag"))
-            data: bytes = await response["Body"].read()
-            return data
-        finally:
-            response["Body"].close()
+def validators(**values: Any) -> dict[str, str]:
+    """Keep the values that are known. An ETag may come bare, quoted or marked as weak."""
+    return {kind: str(value).removeprefix("W/").strip('"') for kind, value in values.items() if value}
 
 
-def _version(info: Mapping[str, Any]) -> str:
-    return next((str(info[name]).strip('"') for name in _VERSION_FIELDS if info.get(name)), "")
+def check_version(file: File, size: int | None, seen: Mapping[str, str]) -> None:
+    """Compare a reply with the listing, by the best validator that both have."""
+    if size is not None and size != file.size:
+        raise ChangedError(f"its size went from {file.size} to {size} bytes")
+    listed = file.identity.validators
+    if (kind := next((kind for kind in listed if kind in seen), None)) and listed[kind] != seen[kind]:
+        raise ChangedError("it was replaced")
 
 
 def byte_range(offset: int, size: int) -> str:
@@ -189,8 +151,7 @@ def total_size(content_range: str | None) -> int | None:
     return int(total) if total.isdigit() else None
 
 
-def check_version(file: File, size: int | None, version: str | None) -> None:
-    if size is not None and size != file.size:
-        raise ChangedError(f"its size went from {file.size} to {size} bytes")
-    if version and file.version and version.strip('"') != file.version:
-        raise ChangedError("it was replaced")
+def check_start(content_range: str | None, offset: int) -> None:
+    """Refuse another range than was asked for. A reply without one starts at the file's first byte."""
+    if not (content_range or "bytes 0-").startswith(f"bytes {offset}-"):
+        raise OSError(errno.EIO, f"asked for bytes from {offset}, but the server sent {content_range!r}")

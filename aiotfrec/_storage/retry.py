@@ -13,12 +13,13 @@ from .._tasks.parallel import map_parallel
 from . import failures
 from .descriptors import max_open_files
 from .files import File, public
-from .http import NoRangesError
+from .web import NoRangesError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 15.0
+_LONGEST_RETRY_AFTER_SECONDS = 300.0  # A server must not be able to stop a job for a day.
 _MAX_FAN_OUT = 16  # The results of one executor call all wait for the slowest.
 
 _running: set["RetryPolicy"] = set()
@@ -88,7 +89,8 @@ class RetryPolicy:
             self._counters.retries += 1
             logger.info("%s: %s; trying again", public(path), failures.describe(failure, path, self._secrets))
             delay = min(_FIRST_DELAY_SECONDS * 3.0 ** min(attempts - 1, 9), _LONGEST_DELAY_SECONDS)
-            await asyncio.sleep(delay * self._jitter.uniform(0.75, 1.25))
+            asked = min(failures.retry_after_seconds(failure), _LONGEST_RETRY_AFTER_SECONDS)
+            await asyncio.sleep(asked + delay * self._jitter.uniform(0.75, 1.25))
 
     async def fan_out_once(
         self, at_once: Callable[[Sequence[T], float | None], Awaitable[list[R]]], items: Sequence[T]

@@ -2,29 +2,51 @@
 
 import asyncio
 import contextlib
-from collections import Counter, deque
+import os
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from .._buffers import BufferPool
+from .._errors import StorageError
 from .._format.frames import Buffer
 from .._options import MIB, Limits
+from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
+from .any_fsspec import FsspecBackend
+from .azure import AzureBackend
 from .batched_calls import on_thread
 from .download_cache import DownloadCache
-from .files import Backend, File, Request, is_url
-from .http import UNKNOWN_SIZE, HTTPBackend, NoRangesError
+from .files import Backend, Entry, File, Page, Request, is_url, public, split_url
+from .gcs import GCSBackend
+from .globbing import glob_path, glob_url
+from .http import HTTPBackend
+from .hub import HubBackend
 from .local import LocalBackend
-from .remote import RemoteBackend, S3Backend, filesystem_class
+from .remote import RemoteBackend, filesystem_class
 from .retry import Counters, RetryPolicy
+from .s3 import S3Backend
+from .web import UNKNOWN_SIZE, NoRangesError
 
 T = TypeVar("T")
 
 _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a thread of its own.
-_BACKENDS = {"http": HTTPBackend, "https": HTTPBackend, "s3": S3Backend, "s3a": S3Backend}
+_MIN_FILES_TO_LIST = 4
+_FILES_PER_PAGE = 100  # A page of 1,000 names costs about as much as asking for this many files.
+# By how a URL starts; the first match counts.
+_BACKENDS: dict[tuple[str, ...], Callable[..., RemoteBackend]] = {
+    ("http://", "https://"): HTTPBackend,
+    ("s3://", "s3a://"): S3Backend,
+    ("gs://", "gcs://"): GCSBackend,
+    ("az://", "abfs://", "abfss://"): AzureBackend,
+    ("hf://buckets/",): FsspecBackend,
+    ("hf://",): HubBackend,
+    ("",): FsspecBackend,
+}
 
 
 class Storage:
@@ -71,17 +93,34 @@ class Storage:
                 self._note_latency(seconds / len(files))
                 outcomes += files
             outcomes += await self._retry.fan_out_once(self._stat_at_once, paths[len(outcomes) :])
-        return await self._retry.retry_rest(self._stat, paths, outcomes)
+            return await self._retry.retry_rest(self._stat, paths, outcomes)
+        known: dict[str, File | None] = {**await self._stat_by_listing(paths)}
+        rest = [path for path in paths if path not in known]
+        known.update(zip(rest, await self._retry.retry_rest(self._stat, rest, []), strict=True))
+        return [(file := known[path]) and replace(file) for path in paths]  # A path may be given twice.
+
+    async def entries(self, folder: str, prefix: str = "", max_pages: int | None = None) -> list[Entry]:
+        """List a folder, or at least its names that start with `prefix`. Each page has its own timeout."""
+        found: list[Entry] = []
+        tokens: list[str | None] = [None]
+        while True:
+            page = await self._retry.until_done(folder, partial(self._list_page, folder, prefix, tokens[-1]))
+            found += page.entries
+            if not page.token or len(tokens) == max_pages:
+                return list({(entry.path, entry.is_folder): entry for entry in found}.values())
+            if page.token in tokens:
+                raise StorageError("the server's listing goes round in a circle", public(folder))
+            tokens.append(page.token)
 
     async def children(self, folder: str) -> list[str]:
-        return await self._retry.until_done(folder, partial(self._backend(folder).children, folder))
+        return [entry.path for entry in await self.entries(folder)]
 
-    async def glob(self, pattern: str) -> list[str]:
-        request = partial(self._backend(pattern).glob, pattern)
-        try:
-            return await self._retry.until_done(pattern, request)
-        except FileNotFoundError:
-            return []
+    async def glob(self, pattern: str) -> list[Entry]:
+        """Return what matches, in order."""
+        if is_url(pattern):
+            return await glob_url(self.entries, pattern)
+        paths = await self._retry.until_done(pattern, partial(on_thread, self.threads, glob_path, pattern))
+        return [Entry(os.path.basename(path), path) for path in sorted(set(paths) - {""})]
 
     async def read(
         self, file: File, offset: int, size: int, bypass_cache: bool = False, failure: Exception | None = None
@@ -93,7 +132,8 @@ class Storage:
                 source = self._downloads.source(file)
                 with contextlib.suppress(NoRangesError):
                     request = partial(self._read, [(source, offset, size)], bypass_cache)
-                    return (await self._retry.until_done(file.address, request, source, True, failure))[0]
+                    async with source.backend.turn:
+                        return (await self._retry.until_done(file.address, request, source, True, failure))[0]
                 await self._downloads.fetch(file)
         finally:
             self.release(file)
@@ -160,15 +200,45 @@ class Storage:
     def _backend(self, path: str) -> Backend:
         if not is_url(path):
             return self._local
-        protocol, _, rest = path.partition("://")
-        # Where a URL names a host or an archive, a file system is tied to it.
-        tied = "" if protocol in _BACKENDS else rest.partition("::")[2] or rest.partition("/")[0]
+        starts = next(starts for starts in _BACKENDS if path.startswith(starts))
+        kind, (protocol, _, rest) = _BACKENDS[starts], path.partition("://")
+        tied = ""
+        if kind in (AzureBackend, FsspecBackend):  # Their clients are tied to an archive or a host.
+            tail = split_url(path)[2]
+            tied = tail if tail.startswith("::") else rest.partition("/")[0]
         key = f"{protocol}://{tied}"
         if key not in self._remote:
             filesystem_class(path)
-            kind = _BACKENDS.get(protocol, RemoteBackend)
             self._remote[key] = kind(path, self._options, self._limits, self.threads)
         return self._remote[key]
+
+    async def _list_page(self, folder: str, prefix: str, token: str | None) -> Page:
+        backend, start = self._backend(folder), time.perf_counter()
+        page = await backend.list_page(folder, prefix, token)
+        if backend.lists_files and not self._latencies:  # No `stat` will follow to give a first guess.
+            self._note_latency(time.perf_counter() - start)
+        return page
+
+    async def _stat_by_listing(self, paths: Sequence[str]) -> dict[str, File]:
+        """Find URLs that share a folder in its listing, as far as that is allowed and cheaper than asking."""
+        folders: dict[str, list[str]] = defaultdict(list)
+        for path in filter(is_url, paths):
+            folder, _, name = path.rpartition("/")
+            if name and "?" not in path and "#" not in path:  # else perhaps not the latest version
+                folders[folder + "/"].append(name)
+
+        async def look(folder: str) -> list[Entry]:
+            names = folders[folder]
+            if len(names) >= _MIN_FILES_TO_LIST and self._backend(folder + names[0]).lists_files:
+                with contextlib.suppress(OSError):
+                    pages = 1 + len(names) // _FILES_PER_PAGE
+                    prefix = os.path.commonprefix(names)  # noqa: RUF071
+                    return await self.entries(folder, prefix, pages)
+            return []
+
+        found = [entry for part in await map_parallel(look, list(folders), 16) for entry in part]
+        beside_folder = {entry.path for entry in found if entry.is_folder}
+        return {entry.path: entry.file for entry in found if entry.file and entry.path not in beside_folder}
 
     async def _stat(self, path: str, failure: Exception | None) -> File | None:
         request = partial(self._backend(path).stat, [path])

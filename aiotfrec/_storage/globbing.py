@@ -1,0 +1,110 @@
+"""Wildcards. The `glob` of fsspec and that of Python both take a failed listing for an empty one."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import TypeAlias
+from urllib.parse import unquote
+
+from .._tasks.parallel import map_parallel
+from .files import Entry, child_url, split_url
+
+Lister: TypeAlias = Callable[[str, str], Awaitable[list[Entry]]]  # of a folder, and how its names start
+
+_FOLDERS_AT_ONCE = 16
+
+
+async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
+    """Return the matches in order. At each level, a name that exists wins over reading it as a pattern."""
+    head, path, tail = split_url(pattern)
+    parts = path.rstrip("/").split("/")
+    if parts[-1] == "**":
+        parts.append("*")
+
+    async def listing(prefix: str, folder: Entry) -> list[Entry]:
+        try:
+            found = await entries(child_url(folder.path, ""), prefix)
+        except FileNotFoundError:
+            if folder.is_folder:  # It was listed itself, so its files would be lost.
+                raise
+            return []
+        return [entry for entry in found if "/" not in entry.name]  # A web page may link to anywhere.
+
+    async def matches(part: str, folder: Entry) -> list[Entry]:
+        found = await listing(part[: min(map(f"{part}*?[".index, "*?["))], folder)
+        exact = [entry for entry in found if part in (entry.name, unquote(entry.name))]
+        if exact and glob.has_magic(part):
+            return exact
+        return [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+
+    async def in_each(look: Callable[[Entry], Awaitable[list[Entry]]], folders: list[Entry]) -> list[Entry]:
+        return [entry for found in await map_parallel(look, folders, _FOLDERS_AT_ONCE) for entry in found]
+
+    first = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    level = [Entry("", head + "".join(f"{part}/" for part in parts[:first]) + tail)]
+    for part in parts[first:-1]:
+        if part == "**":
+            below = level
+            while below := [entry for entry in await in_each(partial(listing, ""), below) if entry.is_folder]:
+                level = level + below
+        elif glob.has_magic(part):
+            level = [entry for entry in await in_each(partial(matches, part), level) if entry.is_folder]
+        else:
+            level = [Entry(part, child_url(folder.path, part)) for folder in level]
+    found = await in_each(partial(matches, parts[-1]), level)
+
+    # An empty object beside a folder of its name only marks that folder.
+    folders = {entry.path: entry for entry in found if entry.is_folder}
+    files = {
+        entry.path: entry
+        for entry in found
+        if not (entry.is_folder or path.endswith("/"))
+        and (entry.path not in folders or (entry.file and entry.file.size))
+    }
+    ending = "" if path.endswith(("/", "/*", "/**")) else "/"  # Saved states rely on this order of links.
+    return sorted((folders | files).values(), key=lambda entry: entry.path.removesuffix(ending))
+
+
+def glob_path(pattern: str, only_folders: bool = False) -> list[str]:
+    """Like a recursive `glob.glob`, but a folder that cannot be listed is an error. It blocks."""
+    folder, name = os.path.split(pattern)
+    is_literal = not glob.has_magic(folder) or _exists(folder + "/")
+    found: list[str] = []
+    for parent in [folder] if is_literal else glob_path(folder, only_folders=True):
+        if name == "**":
+            if not parent or _exists(parent + "/"):
+                found += [os.path.join(parent, ""), *_below(parent, only_folders)]
+        elif glob.has_magic(name):
+            visible = [item for item in _names(parent) if name.startswith(".") or not item.startswith(".")]
+            found += [os.path.join(parent, item) for item in fnmatch.filter(visible, name)]
+        elif _exists(path := os.path.join(parent, name)):
+            found.append(path if name or "**" in pattern else parent)
+    return found
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder or ".")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _below(folder: str, only_folders: bool) -> Iterator[str]:
+    with os.scandir(folder or ".") as items:
+        visible = [(item.name, item.is_dir()) for item in items if not item.name.startswith(".")]
+    for name, is_folder in visible:
+        path = os.path.join(folder, name)
+        if is_folder or not only_folders:
+            yield path
+        if is_folder:
+            yield from _below(path, only_folders)
