@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from .._format.frames import Buffer
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
-# These hold no other file system, so "::" is a part of their names.
-_INNERMOST = re.compile(r"(https?|s3a?|gs|gcs|az|abfss?|hf)://")
+_STORE = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf)://")
 # In an Azure URL, what looks like a user is the container.
 _LOGIN = re.compile(r"(?<!\baz)(?<!\babfs)(?<!\babfss)://[^/]*@")
 
@@ -103,15 +102,18 @@ def split_url(url: str) -> tuple[str, str, str]:
     """
     scheme, _, rest = url.partition("://")
     protocol = scheme.rpartition("::")[2]
-    link = rest if _INNERMOST.match(f"{protocol}://") else rest.partition("::")[0]
+    is_web = protocol in ("http", "https")
+    # These hold no other file system, so "::" is a part of their names.
+    link = rest if is_web or _STORE.match(f"{protocol}://") else rest.partition("::")[0]
     path = split_query(f"{protocol}://{link}")[0].partition("://")[2]
     host, slash, _ = path.partition("/")
-    start = len(host + slash) if protocol in ("http", "https") or (slash and "@" in host) else 0
+    start = len(host + slash) if is_web or (slash and "@" in host) else 0
     return f"{scheme}://{path[:start]}", path[start:], rest[len(path) :]
 
 
 def child_url(folder: str, name: str) -> str:
-    head, path, tail = split_url(folder)
+    """Add a name to a folder's path. In an object store, what looks like a query is the folder's name."""
+    head, path, tail = ("", folder, "") if _STORE.match(folder) else split_url(folder)
     base = head + path
     return f"{base}{'' if base.endswith('/') else '/'}{name}{tail}"
 

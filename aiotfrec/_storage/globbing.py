@@ -1,18 +1,21 @@
 """Wildcards. The `glob` of fsspec and that of Python both take a failed listing for an empty one."""
 
+import errno
 import fnmatch
 import glob
 import os
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import TypeAlias
-from urllib.parse import unquote
+from urllib.parse import quote
 
 from .._tasks.parallel import map_parallel
-from .files import Entry, child_url, split_url
+from .files import Entry, child_url, public, split_url
 
 Lister: TypeAlias = Callable[[str, str], Awaitable[list[Entry]]]  # of a folder, and how its names start
 
+NO_MATCH = "No file matches the pattern"
 _FOLDERS_AT_ONCE = 16
 
 
@@ -23,36 +26,39 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
     if parts[-1] == "**":
         parts.append("*")
 
+    first = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    root = Entry("", head + "".join(f"{part}/" for part in parts[:first]) + tail)
+    whole: dict[str, list[Entry]] = {}  # `**` comes back to each folder.
+
     async def listing(prefix: str, folder: Entry) -> list[Entry]:
+        if folder.path in whole:
+            return whole[folder.path]
         try:
             found = await entries(child_url(folder.path, ""), prefix)
         except FileNotFoundError:
-            if folder.is_folder:  # It was listed itself, so its files would be lost.
-                raise
-            return []
-        return [entry for entry in found if "/" not in entry.name]  # A web page may link to anywhere.
+            if folder is root:  # Any other was listed, and its files would be lost.
+                raise FileNotFoundError(errno.ENOENT, NO_MATCH, public(pattern)) from None
+            raise
+        found = [entry for entry in found if "/" not in entry.name]  # A web page may link to anywhere.
+        return found if prefix else whole.setdefault(folder.path, found)
 
     async def matches(part: str, folder: Entry) -> list[Entry]:
-        found = await listing(part[: min(map(f"{part}*?[".index, "*?["))], folder)
-        exact = [entry for entry in found if part in (entry.name, unquote(entry.name))]
-        if exact and glob.has_magic(part):
-            return exact
-        return [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        found = await listing(re.split(r"[*?[]", part)[0], folder)
+        spellings = (part, quote(part)) if "http" in head.partition("://")[0] else (part,)
+        exact = [entry for entry in found if entry.name in spellings]
+        return exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
 
     async def in_each(look: Callable[[Entry], Awaitable[list[Entry]]], folders: list[Entry]) -> list[Entry]:
         return [entry for found in await map_parallel(look, folders, _FOLDERS_AT_ONCE) for entry in found]
 
-    first = next(index for index, part in enumerate(parts) if glob.has_magic(part))
-    level = [Entry("", head + "".join(f"{part}/" for part in parts[:first]) + tail)]
+    level = [root]
     for part in parts[first:-1]:
         if part == "**":
             below = level
             while below := [entry for entry in await in_each(partial(listing, ""), below) if entry.is_folder]:
                 level = level + below
-        elif glob.has_magic(part):
-            level = [entry for entry in await in_each(partial(matches, part), level) if entry.is_folder]
         else:
-            level = [Entry(part, child_url(folder.path, part)) for folder in level]
+            level = [entry for entry in await in_each(partial(matches, part), level) if entry.is_folder]
     found = await in_each(partial(matches, parts[-1]), level)
 
     # An empty object beside a folder of its name only marks that folder.

@@ -13,6 +13,7 @@ from .._errors import logger
 from .._tasks.parallel import map_parallel
 from . import names
 from .files import Entry, File, is_url, public, split_url
+from .globbing import NO_MATCH
 from .storage import Storage
 
 PathLike: TypeAlias = str | bytes | os.PathLike[Any]
@@ -121,7 +122,7 @@ async def _matches(storage: Storage, pattern: str) -> list[File]:
         for folder in found:
             files += await _folder(storage, folder.address if is_url(pattern) else folder.path)
     if not files:
-        raise _not_found("No file matches the pattern", pattern)
+        raise _not_found(NO_MATCH, pattern)
     return files
 
 

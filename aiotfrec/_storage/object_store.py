@@ -30,7 +30,7 @@ class ObjectStore(RemoteBackend):
     lists_files = True
 
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
-        key = await self._key(folder)
+        key = await self._key(child_url(folder, ""))  # With a slash, its end is not taken for a version.
         base = _as_prefix(key.name)
         found, token = await self._list(key.bucket, base + prefix, token, None)
         entries = []

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import os
+import re
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ T = TypeVar("T")
 _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a thread of its own.
 _MIN_FILES_TO_LIST = 4
 _FILES_PER_PAGE = 100  # A page of 1,000 names costs about as much as asking for this many files.
+_NOT_AS_LISTED = re.compile(r"[?#]|[^:]//|/$")  # a version, or another spelling
 # By how a URL starts; the first match counts.
 _BACKENDS: dict[tuple[str, ...], Callable[..., RemoteBackend]] = {
     ("http://", "https://"): HTTPBackend,
@@ -99,18 +101,10 @@ class Storage:
         known.update(zip(rest, await self._retry.retry_rest(self._stat, rest, []), strict=True))
         return [(file := known[path]) and replace(file) for path in paths]  # A path may be given twice.
 
-    async def entries(self, folder: str, prefix: str = "", max_pages: int | None = None) -> list[Entry]:
-        """List a folder, or at least its names that start with `prefix`. Each page has its own timeout."""
-        found: list[Entry] = []
-        tokens: list[str | None] = [None]
-        while True:
-            page = await self._retry.until_done(folder, partial(self._list_page, folder, prefix, tokens[-1]))
-            found += page.entries
-            if not page.token or len(tokens) == max_pages:
-                return list({(entry.path, entry.is_folder): entry for entry in found}.values())
-            if page.token in tokens:
-                raise StorageError("the server's listing goes round in a circle", public(folder))
-            tokens.append(page.token)
+    async def entries(self, folder: str, prefix: str = "") -> list[Entry]:
+        """List a folder, or at least its names that start with `prefix`."""
+        found = [entry async for page in self._pages(folder, prefix) for entry in page]
+        return list({(entry.path, entry.is_folder): entry for entry in found}.values())  # Pages may overlap.
 
     async def children(self, folder: str) -> list[str]:
         return [entry.path for entry in await self.entries(folder)]
@@ -212,6 +206,18 @@ class Storage:
             self._remote[key] = kind(path, self._options, self._limits, self.threads)
         return self._remote[key]
 
+    async def _pages(self, folder: str, prefix: str) -> AsyncGenerator[list[Entry], None]:
+        """Each page is a request, with a timeout and retries of its own."""
+        tokens: list[str | None] = [None]
+        while True:
+            page = await self._retry.until_done(folder, partial(self._list_page, folder, prefix, tokens[-1]))
+            yield page.entries
+            if not page.token:
+                return
+            if page.token in tokens:
+                raise StorageError("the server's listing goes round in a circle", public(folder))
+            tokens.append(page.token)
+
     async def _list_page(self, folder: str, prefix: str, token: str | None) -> Page:
         backend, start = self._backend(folder), time.perf_counter()
         page = await backend.list_page(folder, prefix, token)
@@ -221,24 +227,29 @@ class Storage:
 
     async def _stat_by_listing(self, paths: Sequence[str]) -> dict[str, File]:
         """Find URLs that share a folder in its listing, as far as that is allowed and cheaper than asking."""
-        folders: dict[str, list[str]] = defaultdict(list)
+        folders: dict[str, set[str]] = defaultdict(set)
         for path in filter(is_url, paths):
-            folder, _, name = path.rpartition("/")
-            if name and "?" not in path and "#" not in path:  # else perhaps not the latest version
-                folders[folder + "/"].append(name)
+            if not _NOT_AS_LISTED.search(path):
+                folders[path.rpartition("/")[0] + "/"].add(path)
+        found: dict[str, File] = {}
 
-        async def look(folder: str) -> list[Entry]:
-            names = folders[folder]
-            if len(names) >= _MIN_FILES_TO_LIST and self._backend(folder + names[0]).lists_files:
-                with contextlib.suppress(OSError):
-                    pages = 1 + len(names) // _FILES_PER_PAGE
-                    prefix = os.path.commonprefix(names)  # noqa: RUF071
-                    return await self.entries(folder, prefix, pages)
-            return []
+        async def look(folder: str) -> None:
+            wanted = folders[folder]
+            if len(wanted) < _MIN_FILES_TO_LIST or not self._backend(min(wanted)).lists_files:
+                return
+            prefix = os.path.commonprefix(list(wanted)).removeprefix(folder)  # noqa: RUF071
+            pages_left = 1 + len(wanted) // _FILES_PER_PAGE
+            with contextlib.suppress(OSError):
+                async with contextlib.aclosing(self._pages(folder, prefix)) as pages:
+                    while wanted and pages_left and (page := await anext(pages, None)) is not None:
+                        pages_left -= 1
+                        for _, path, _, file in page:
+                            if path in wanted and file and file.size:  # An empty one may mark a folder.
+                                found[path] = file
+                            wanted.discard(path)
 
-        found = [entry for part in await map_parallel(look, list(folders), 16) for entry in part]
-        beside_folder = {entry.path for entry in found if entry.is_folder}
-        return {entry.path: entry.file for entry in found if entry.file and entry.path not in beside_folder}
+        await map_parallel(look, list(folders), 16)
+        return found
 
     async def _stat(self, path: str, failure: Exception | None) -> File | None:
         request = partial(self._backend(path).stat, [path])

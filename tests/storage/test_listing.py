@@ -1,9 +1,12 @@
+import errno
+import glob
 import os
 import re
 
 import pytest
 
 import aiotfrec
+from aiotfrec._storage.globbing import glob_path
 
 from support import example, ids, write
 
@@ -39,10 +42,52 @@ def test_every_form(folder, pattern, expected, monkeypatch):
         ids(folder / pattern)
         == ids(os.fsencode(folder / pattern))
         == ids(f"file://{folder / pattern}")
+        == ids(f"file://localhost{folder / pattern}")
         == expected
     )
     monkeypatch.chdir(folder)
     assert ids(pattern or ".") == expected
+
+
+@pytest.fixture
+def tree(tmp_path):
+    for number, name in enumerate(["a/b/x", "a/x", "c/d/x", "x", ".hidden/x", "a/.x"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        write(tmp_path / name, [example(number)])
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "pattern", ["**", "**/", "**/x", "a/**", "*/**/x", "**/b/*", "**/.x", "a**/x", "no/**"]
+)
+def test_globs_match_what_those_of_python_do(tree, pattern, monkeypatch):
+    monkeypatch.chdir(tree)
+    for whole in (pattern, f"{tree}/{pattern}"):
+        expected = {path for path in glob.glob(whole, recursive=True) if os.path.exists(path)}
+        assert set(glob_path(whole)) - {""} == expected
+
+
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("call", ["scandir", "listdir", "lstat"])
+def test_no_failure_drops_a_folder_from_a_recursive_glob(tree, call, monkeypatch):
+    real, calls, target = getattr(os, call), [], None
+
+    def failing(path, **options):
+        if str(path).startswith(str(tree)):
+            calls.append(path)
+            if len(calls) == target:
+                raise OSError(errno.EIO, "injected")
+        return real(path, **options)
+
+    monkeypatch.setattr(os, call, failing)
+    assert ids(tree / "**/x*") == [0, 1, 2, 3]
+    assert calls
+    for target in range(1, len(calls) + 1):  # noqa: B007
+        calls.clear()
+        assert ids(tree / "**/x*") == [0, 1, 2, 3]
+        calls.clear()
+        with pytest.raises(aiotfrec.StorageError, match="injected"):
+            ids(tree / "**/x*", limits=aiotfrec.Limits(retries=0))
 
 
 def test_a_list_keeps_its_order(folder):

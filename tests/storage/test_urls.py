@@ -3,6 +3,7 @@
 import http.server
 import json
 import logging
+import tarfile
 import threading
 import traceback
 import uuid
@@ -133,6 +134,30 @@ def test_any_fsspec_file_system(cache):
     with pytest.raises(StorageError, match="changed"):
         list(source)
     fs.rm(folder, recursive=True)
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_members_of_a_tar_file(tmp_path, mode):
+    (tmp_path / "set").mkdir()
+    for name in "abcd":
+        (tmp_path / "set" / name).write_bytes(DATA)
+    (tmp_path / "set" / "README").write_text("not records")
+    path = tmp_path / ("all.tar.gz" if mode == "w:gz" else "all.tar")
+    with tarfile.open(path, mode) as archive:
+        archive.add(tmp_path / "set", "set")
+    for inner in ("set", "set/?", "*/[a-d]", "*"):
+        source = stream(f"tar://{inner}::{path}", ID, limits=Limits(buffer_bytes=1 << 18))
+        assert flat(batch["id"].tolist() for batch in source) == ALL * 4
+        assert source.stats().retries == 0
+
+
+def test_a_cached_copy_of_another_length_is_refused(tmp_path):
+    url, options = f"simplecache::file://{tmp_path}/data", {"simplecache": {"cache_storage": f"{tmp_path}/c"}}
+    (tmp_path / "data").write_bytes(DATA * 2)
+    assert ids(url, storage_options=options) == ALL * 2
+    (tmp_path / "data").write_bytes(DATA)
+    with pytest.raises(StorageError, match="cached copy"):
+        ids(url, storage_options=options)
 
 
 def test_chained_urls(tmp_path):
