@@ -93,6 +93,7 @@ class Handler(BaseHTTPRequestHandler):
         with cloud.lock:
             number = len(cloud.log)
             cloud.log.append(kind)
+            cloud.last_request = f"{self.path}\n{self.headers}"
         self.fault = fault = cloud.trouble(kind, number)
         self.close_connection |= fault in ("cut", "drop")
         if fault in (None, "cut"):

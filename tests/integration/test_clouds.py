@@ -313,6 +313,32 @@ def test_an_archive_in_a_bucket(cloud):
     assert found == list(range(100))
 
 
+@on("s3", "gs")
+def test_logins_and_payers_reach_the_server(cloud):
+    fill(cloud, "x")
+    if cloud.protocol == "gs":
+        from google.oauth2.credentials import Credentials
+
+        cloud.options |= {"token": Credentials("dummy"), "requester_pays": "mine"}
+        expected = ["Bearer dummy", "userProject=mine"]
+    else:
+        extra = {"ExpectedBucketOwner": "mine", "ACL": "private"}  # The second is only for writing.
+        cloud.options |= {"requester_pays": True, "s3_additional_kwargs": extra}
+        expected = ["Credential=dummy", "request-payer: requester", "bucket-owner: mine"]
+    assert read(cloud, "x") == [0]
+    assert [text for text in expected if text not in cloud.last_request] == []
+
+
+@on("hf")
+def test_a_revision_on_the_hub(cloud):
+    fill(cloud, "set/x")
+    assert read(cloud, "set") == [0]
+    (commit,) = cloud.commits
+    cloud.put("set/x", records([1]))
+    urls = [f"{cloud.root}{at}/set/*" for at in ("", f"@{commit}")]
+    assert ids(urls, storage_options=cloud.options) == [1, 0]
+
+
 @on("s3")
 def test_options_may_stand_under_their_protocol(cloud):
     fill(cloud, "x")

@@ -135,6 +135,14 @@ def test_an_s3_object_that_is_replaced(s3):
         list(source)
 
 
+def test_a_listing_gives_the_version_of_a_multipart_upload(s3):
+    with s3.fs.open("data/parts/x", "wb", block_size=5 << 20) as file:
+        for number in range(12):
+            file.write(framed(example(number, 1 << 20)))
+    assert "-" in s3.fs.info("data/parts/x")["ETag"]
+    assert ids("s3://data/parts/*", storage_options=s3.options) == list(range(12))
+
+
 def test_killing_the_s3_server_mid_epoch_loses_nothing(s3):
     source = stream("s3://data/set", ID, storage_options=s3.options, limits=SMALL)
     head = [next(source) for _ in range(3)]
