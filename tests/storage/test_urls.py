@@ -151,6 +151,12 @@ def test_members_of_a_tar_file(tmp_path, mode):
         assert source.stats().retries == 0
 
 
+def test_a_signed_url_through_a_cache(server, tmp_path):
+    options = {"simplecache": {"cache_storage": str(tmp_path)}}
+    assert ids(f"simplecache::{server.url}?key=1", storage_options=options, limits=SMALL) == ALL
+    assert set(server.requests) == {"/data.tfrecord?key=1"}
+
+
 def test_a_cached_copy_of_another_length_is_refused(tmp_path):
     url, options = f"simplecache::file://{tmp_path}/data", {"simplecache": {"cache_storage": f"{tmp_path}/c"}}
     (tmp_path / "data").write_bytes(DATA * 2)
