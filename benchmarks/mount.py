@@ -13,12 +13,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from object_mounts import on_object_mounts
-
 import aiotfrec
 
 from contenders import Ours, RangedGets, RawReads, TfData
 from measure import Worker, compare, print_header, print_row
+from object_mounts import on_object_mounts
 from workloads import DATA, WORKLOADS
 
 SLOW = "--latency-ms", "20", "--mbps-per-request", "100"

@@ -78,7 +78,7 @@ async def _read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffe
         [(0, file.size)] if 0 < file.size <= _WHOLE_FILE_BYTES else sample_ranges(file.size) for file in files
     ]
     requests = [(file, *extent) for file, extents in zip(files, ranges, strict=True) for extent in extents]
-    read = _read_apart if any(file.sequential for file in files) else _read_together
+    read = _read_apart if any(file.mount for file in files) else _read_together
     buffers = iter(await read(io, requests))
     return [list(islice(buffers, len(extents))) for extents in ranges]
 
@@ -171,7 +171,7 @@ class _Indexer:
         ]
 
     async def _look_up(self, files: list[File]) -> None:
-        on_mounts = [file for file in files if file.sequential and file.size > _WHOLE_FILE_BYTES]
+        on_mounts = [file for file in files if file.mount and file.size > _WHOLE_FILE_BYTES]
         settled = await map_parallel(self._look_up_unsampled, on_mounts, len(on_mounts))
         done = {file for file, is_settled in zip(on_mounts, settled, strict=True) if is_settled}
         await self._look_up_by_sample([file for file in files if file not in done])

@@ -12,9 +12,7 @@ from .._io.records import RecordReaders
 from .._options import KIB, MIB
 from .._storage.files import File
 
-# What reading straight on gets in the time of one more request. On an object store's mount, a request
-# also makes the daemon download several MB.
-_FAST_HOP_BYTES, _SLOW_HOP_BYTES, _MOUNT_HOP_BYTES = 512 * KIB, 4 * MIB, 12 * MIB
+_FAST_HOP_BYTES, _SLOW_HOP_BYTES = 512 * KIB, 4 * MIB  # what reading on gets in the time of one more request
 
 
 def index_of_content(file: File, content: Buffer, max_record_bytes: int) -> FileIndex | None:
@@ -57,7 +55,7 @@ async def build_index(
 
 
 def _hop_bytes(io: IOContext, file: File) -> int:
-    return _MOUNT_HOP_BYTES if file.sequential else _FAST_HOP_BYTES if io.storage.fast else _SLOW_HOP_BYTES
+    return file.mount.hop_bytes if file.mount else _FAST_HOP_BYTES if io.storage.fast else _SLOW_HOP_BYTES
 
 
 def _is_large(io: IOContext, file: File) -> bool:

@@ -41,7 +41,7 @@ async def _verify(
     io: IOContext, readers: RecordReaders, parse: bool, cores: asyncio.Semaphore, file: File
 ) -> FileReport:
     offset = records = 0
-    quick = not parse and file.backend.local and io.storage.fast and not file.sequential and file.size > MIB
+    quick = not parse and file.backend.local and io.storage.fast and not file.mount and file.size > MIB
     if quick:
         (file,) = await with_compression(io, [file])
     if quick and file.compression == "none":

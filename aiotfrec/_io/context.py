@@ -50,7 +50,7 @@ class IOContext:
 
     def files_at_once(self, files: Sequence[File]) -> int:
         """Return how many of these files a job should walk side by side."""
-        if self.storage.fast and not any(file.sequential for file in files):
+        if self.storage.fast and not any(file.mount for file in files):
             width = 2 * self.limits.decoders
         else:
             read_bytes = min(max((file.size for file in files), default=0), MIB)

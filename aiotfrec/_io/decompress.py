@@ -59,9 +59,9 @@ class DecompressedStream:
         plain = self.compression == "none"
         first, last = start * plain, stop if plain and stop else file.size
         self._readahead: RangeReader[Any] = readahead
-        if file.sequential and last - first > striped.read_bytes:
+        if file.mount and last - first > striped.read_bytes:
             self._readahead = striped
-        elif file.sequential:
+        elif file.mount:
             file = replace(file)  # for a descriptor that no other range of the file shares
         self._range, self._stored_end = self._readahead.schedule(file, first, last, reread), last
         self._head: Buffer | None = None  # read to find the compression

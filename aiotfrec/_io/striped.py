@@ -2,8 +2,8 @@
 
 Such a mount keeps one download going for each handle, and starts anew at any other offset. So each
 handle here makes one read at a time, in order. Files that are read side by side get a handle each.
-A file that is read alone is cut into long stripes, and the next few stripes, of this file and of those
-after it, download at once.
+Files that are read one by one are cut into long stripes, where the daemon allows it, and the next few
+stripes or files download at once.
 """
 
 import asyncio
@@ -11,12 +11,9 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field, replace
 
 from .._format.frames import Buffer
-from .._options import MIB
 from .._storage.files import File
 from .context import IOContext
 
-# A daemon downloads several MB past the last read of a handle, which shorter stripes would multiply.
-_MIN_STRIPE_BYTES = 16 * MIB
 _MAX_STRIPES = 64
 
 
@@ -127,9 +124,9 @@ class StripedReadAhead:
 
     def _open_stripe(self, extent: StripedRange) -> None:
         allowed, size = self._io.memory.read_ahead_bytes(self._width), extent.stop - extent.position
-        usual = max(allowed // 8, _MIN_STRIPE_BYTES)
-        if self._width == 1 and allowed >= 2 * usual and size > usual * 3 // 2:
-            size = usual
+        if self._width == 1 and extent.file.mount and (shortest := extent.file.mount.stripe_bytes):
+            usual = max(allowed // 8, shortest)
+            size = usual if allowed >= 2 * usual and size > usual * 3 // 2 else size
         stripe = _Stripe(replace(extent.file), extent.position, extent.position + size, extent.bypass_cache)
         extent.stripes.append(stripe)
         extent.position += size

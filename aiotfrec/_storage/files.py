@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._format.frames import Buffer
+from .mounts import ObjectMount
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 _STORE = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf)://")
@@ -32,7 +33,8 @@ class File:
     is_folder: bool = False
     identity: Any = None  # whatever else the backend compares
     compression: str = "auto"  # Whoever finds it out passes on a new `File`.
-    sequential: bool = False  # whether each descriptor must be read in order. Each `File` object has its own.
+    # Here each descriptor must be read in order. Each `File` object has a descriptor of its own.
+    mount: ObjectMount | None = None
 
     @property
     def name(self) -> str:

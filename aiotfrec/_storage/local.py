@@ -101,7 +101,7 @@ class LocalBackend:
             str(status.st_mtime_ns),
             is_folder,
             identity,
-            sequential=status.st_dev in self._object_stores,
+            mount=self._object_stores.get(status.st_dev),
         )
 
     def _read(

@@ -163,7 +163,7 @@ class Storage:
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1
-        self._on_object_store |= file.sequential
+        self._on_object_store |= file.mount is not None
 
     def open_ahead(self, file: File) -> None:
         """Start opening a held file. On a mount, all its reads would wait several round trips for that."""

@@ -2,13 +2,13 @@
 
 import os
 
-import mounts
 import pytest
 
 import aiotfrec
 from aiotfrec import Shuffle
 from aiotfrec._cli import _run
 
+import mounts
 from support import example, ids
 
 FILES, RECORDS = 4, 640  # of 100 kB, in each file

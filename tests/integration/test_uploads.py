@@ -8,7 +8,6 @@ import sys
 import traceback
 from types import SimpleNamespace
 
-import emulators
 import fsspec
 import pytest
 
@@ -16,6 +15,7 @@ from aiotfrec import AsyncTFRecordWriter, StorageError, TFRecordWriter, awrite_s
 from aiotfrec._cli import _run
 from aiotfrec._storage import upload, upload_thread
 
+import emulators
 import servers
 from support import example, flip, ids, make_files, offset_of, python, wait_until
 

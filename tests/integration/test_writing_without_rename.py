@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 
-import emulators
 import pytest
 
 import aiotfrec
 from aiotfrec import DataLossError, TFRecordWriter, awrite_shards, write_shards
 from aiotfrec._cli import _run
 
+import emulators
 from support import example, ids, make_files, wait_until
 
 ROWS = [example(number, 30_000) for number in range(40)]
