@@ -29,12 +29,12 @@ def filesystem_class(url: str) -> Any:
     try:
         import fsspec
     except ImportError as error:
-        raise missing_extra(f"Reading {protocol}:// URLs", "fsspec", "remote") from error
+        raise missing_extra(f"Using {protocol}:// URLs", "fsspec", "remote") from error
     try:
         return fsspec.get_filesystem_class(protocol)
     except ImportError as error:
         if protocol in _EXTRAS:
-            raise missing_extra(f"Reading {protocol}:// URLs", *_EXTRAS[protocol]) from error
+            raise missing_extra(f"Using {protocol}:// URLs", *_EXTRAS[protocol]) from error
         raise  # fsspec's message names the package.
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import string
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from .failures import HTTPStatusError
 from .files import File
@@ -52,6 +54,7 @@ class WebBackend(RemoteBackend):
             "timeout": aiohttp.ClientTimeout(total=None),  # else five minutes for any download
             "auto_decompress": False,  # Sizes and ranges count the stored bytes.
             "requote_redirect_url": False,  # A signature covers the spelling of its URL.
+            "middlewares": (_escape_unsafe,),
             "trust_env": bool(getproxies()),  # It costs each request two executor calls.
         }
         return {**ours, **(given or {})}
@@ -88,6 +91,13 @@ class WebBackend(RemoteBackend):
         if 0 < len(data) < size and sent.startswith(f"bytes {offset}-{offset + len(data) - 1}/"):
             data += await self._read(file, offset + len(data), size - len(data))  # The server caps ranges.
         return data
+
+
+async def _escape_unsafe(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Escape only what no URL may hold, such as a space in a redirect's `Location`."""
+    if (escaped := quote(str(request.url), string.punctuation, errors="surrogateescape")) != str(request.url):
+        request.url = verbatim(escaped)
+    return await send(request)
 
 
 def validators_of(response: Any) -> dict[str, str]:

@@ -76,4 +76,6 @@ def test_indexing_large_records_leaves_most_bytes_in_the_bucket(mount):
     bucket, folders = mount
     bucket.counts()
     assert aiotfrec.count(folders["episodes"]) == 6
-    assert bucket.counts()["bytes"] < 6 * 48_000_000
+    # s3fs fetches 50 MB for any read, so it would gain nothing from hopping over these.
+    share = 1.01 if "s3fs" in folders["episodes"].parent.name else 0.5
+    assert bucket.counts()["bytes"] < share * 6 * 48_000_000

@@ -28,6 +28,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, data = self.server, self.server.data
         server.requests.append(self.path)
         fault = server.faults.pop(0) if server.faults else None
+        if self.path == "/moved":
+            self.send_response(302)
+            self.send_header("Location", "/my data.tfrecord?signature=a%2Fb%27")
+            return self.end_headers()
         if isinstance(fault, int):
             return self.send_error(fault)
         status, headers = 200, {"ETag": f'"{hash(data)}"'}
@@ -80,6 +84,11 @@ def test_http(server, mode, compression):
     server.data = b""
     assert ids(server.url) == []
     wait_until(lambda: is_back_to(before))
+
+
+def test_a_redirect_keeps_its_spelling_except_for_what_no_url_may_hold(server):
+    assert ids(server.url.replace("data.tfrecord", "moved")) == ALL
+    assert set(server.requests) == {"/moved", "/my%20data.tfrecord?signature=a%2Fb%27"}
 
 
 def test_transient_http_errors_are_retried(server):
