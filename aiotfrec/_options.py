@@ -80,7 +80,7 @@ class Shuffle:
     `window_bytes`, whose records are then permuted. Two windows are in memory at a time.
 
     With an index, the blocks of uncompressed files are drawn one by one. `run_bytes` draws that many
-    bytes of consecutive blocks instead, which object stores and their mounts need: try 32 MiB.
+    bytes of consecutive blocks instead, which object stores and their mounts need: try 64 MiB.
     """
 
     seed: int = 0

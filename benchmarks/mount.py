@@ -60,12 +60,13 @@ def nothing_cached(mount, size, worker):
         raise SystemExit(f"a reader fetched only {share:.0%} of its bytes from the mount")
 
 
-def on_mount(mount, data, rounds):
+def on_mount(mount, data, rounds, commit):
     print_header("Mount", "Reader", "MB/s", "Ours, as a multiple")
     for name, settings in TF_DATA.items():
         files = [str(mount.path / path.relative_to(DATA)) for path in data[name]]
-        workers = {"aiotfrec": Worker(Ours, name, files), "64 raw reads": Worker(RawReads, name, files)}
-        for width, buffer in settings:
+        peer = Worker(Ours, name, files, commit=commit) if commit else Worker(RawReads, name, files)
+        workers = {"aiotfrec": Worker(Ours, name, files), commit or "64 raw reads": peer}
+        for width, buffer in [] if commit else settings:
             title = f"tf.data, {width} files at once" + (f", {buffer >> 20} MiB buffer" if buffer else "")
             workers[title] = Worker(TfData, name, files, widths=[width], buffers=[buffer])
         size = sum(map(os.path.getsize, data[name]))
@@ -134,6 +135,7 @@ def main():
     parts = ["gcsfuse", "rclone", "s3fs", "speed", "start", "hang", "s3"]
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="COMMIT", help="for speed: compare with that commit alone")
     arguments = parser.parse_args()
     if daemons := [part for part in arguments.parts if part in parts[:3]]:
         on_object_mounts(daemons, arguments.rounds)
@@ -142,7 +144,7 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         with servers.slow_mount(DATA, f"{work}/mount", *SLOW) as mount:
             if "speed" in arguments.parts:
-                on_mount(mount, data, arguments.rounds)
+                on_mount(mount, data, arguments.rounds, arguments.against)
             if "start" in arguments.parts:
                 first_batches(mount)
             if "hang" in arguments.parts:

@@ -46,6 +46,10 @@ def streamed(expected, **options):
     return read
 
 
+def in_runs(run_bytes):
+    return streamed(5120, shuffle=Shuffle(run_bytes=run_bytes), indexed=True)
+
+
 def verified(paths):
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         if _run(["verify", *map(str, paths)]):
@@ -60,10 +64,8 @@ def on_object_mounts(daemons, rounds):
         "one file of 256 MB": (one, streamed(2560)),
         "8 of 64 MB, in order": (eight, streamed(5120)),
         "8, shuffled": (eight, streamed(5120, shuffle=True)),
-        "8, shuffled with an index and run_bytes": (
-            eight,
-            streamed(5120, shuffle=Shuffle(run_bytes=32 << 20), indexed=True),
-        ),
+        "8, indexed, runs of 32 MiB": (eight, in_runs(32 << 20)),
+        "8, indexed, runs of 64 MiB": (eight, in_runs(64 << 20)),
         "8, count with no index": (eight[::2], aiotfrec.count),
         "8, verify": (eight, verified),
     }

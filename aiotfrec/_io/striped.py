@@ -119,8 +119,8 @@ class StripedReadAhead:
     def _may_open(self, allowed: int) -> bool:
         if self._width > 1:
             return len(self._open) < self._width
-        # Stripes start one after another, so on average they are far from full.
-        return self._lead_bytes < allowed * 3 // 2 and len(self._open) < _MAX_STRIPES
+        # Stripes start one after another, so on average they are half full.
+        return self._lead_bytes < 2 * allowed and len(self._open) < _MAX_STRIPES
 
     def _open_stripe(self, extent: StripedRange) -> None:
         allowed, size = self._io.memory.read_ahead_bytes(self._width), extent.stop - extent.position

@@ -87,7 +87,7 @@ def _advise_run_bytes(io: IOContext) -> bool:
         return False
     logger.warning(
         "this shuffle reads single blocks of 256 KiB, which is slow on this storage; "
-        "Shuffle(run_bytes=32 << 20) reads 32 MiB in a row, but gives another order"
+        "Shuffle(run_bytes=64 << 20) reads 64 MiB in a row, but gives another order"
     )
     return True
 

@@ -34,7 +34,7 @@ PATTERNS = {
     "one file": (streamed(), 1, False),
     "in order": (streamed(), FILES, False),
     "shuffled": (streamed(shuffle=True), FILES, False),
-    "runs": (streamed(shuffle=Shuffle(run_bytes=32 << 20), indexed=True), FILES, True),
+    "runs": (streamed(shuffle=Shuffle(run_bytes=48 << 20), indexed=True), FILES, True),
     "count": (counted, FILES, False),
     "verify": (verified, FILES, False),
 }
