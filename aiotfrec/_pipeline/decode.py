@@ -43,7 +43,8 @@ async def submit_decodes(
     pool, pending = _DecoderPool(io, decoder), _PendingRecords(batch_size)
 
     async def submit(flush: bool) -> None:
-        while pool.task_rows(pending, flush):
+        # A small task waits for more records, but only for those that are already in the inbox.
+        while (flush or inbox.empty() or pool.fills_a_task(pending)) and pool.task_rows(pending, flush):
             lease = await io.memory.groups.lease()
             await outbox.put(pool.submit(pending.take(pool.task_rows(pending, flush)), lease))
 
@@ -58,8 +59,7 @@ async def submit_decodes(
             # Holding on to most of the budget for the rest of a batch could starve the readers.
             flush = item.is_window or pending.leased_bytes * 4 >= io.memory.records.limit * 3
             del item  # Or a window would outlive its last task.
-            if flush or inbox.empty() or pool.fills_a_task(pending):
-                await submit(flush)
+            await submit(flush)
     except Exception:  # The records before an error are good.
         await submit(flush=True)
         raise
