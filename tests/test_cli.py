@@ -70,6 +70,14 @@ def test_inspect(cli, rich, tmp_path):
     assert next(pasted["batches"])["image"][0].shape == (4, 5, 3)
 
 
+def test_a_contact_sheet_replaces_only_a_png(rich, tmp_path, capsys):
+    (shard := tmp_path / "shard").write_bytes(rich.read_bytes())
+    assert _run(["inspect", "--images", str(shard), str(rich)]) == 2
+    assert f"{shard} exists and is not a PNG" in capsys.readouterr().err
+    assert shard.read_bytes() == rich.read_bytes()
+    assert [_run(["inspect", "--images", str(tmp_path / "out.png"), str(rich)]) for _ in range(2)] == [0, 0]
+
+
 def test_inspect_says_when_it_sampled(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sample, "SAMPLE_BYTES", 2000)
     make_files(tmp_path, [500, 500])

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from itertools import islice, zip_longest
 
 from .._format.codecs import BadValueError
@@ -11,6 +12,14 @@ from .output import complain, visible
 
 _CELL, _GAP, _CAPTION = 128, 6, 14  # pixels
 _MOST = 64
+
+
+def check_target(path: str) -> None:
+    """Refuse to replace anything but a PNG. After `--images data/*`, the target is the first shard."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(8) != b"\x89PNG\r\n\x1a\n":
+                raise ValueError(f"{path} exists and is not a PNG image; --images takes the file to write")
 
 
 def draw_sheet(images: dict[str, list[bytes]], path: str) -> int:

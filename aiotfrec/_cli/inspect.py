@@ -1,7 +1,6 @@
 """`aiotfrec inspect`"""
 
 import contextlib
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from .._io.decompress import with_compression
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
 from .._storage.files import File, public
-from .contact_sheet import draw_sheet
+from .contact_sheet import check_target, draw_sheet
 from .feature_stats import DatasetStats
 from .options import command
 from .output import counted, print_json, print_table, run_job, say, size_text
@@ -40,6 +39,8 @@ class _Findings:
 @click.option("--images", metavar="OUT.png", help="Draw a contact sheet of the first images.")
 def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None) -> None:
     """Describe the files and their features."""
+    if images:
+        check_target(images)
     found = run_job(spec, "Reading", partial(_look, everything))
     stats = found.stats
     if found.damage and not stats.records:
@@ -60,11 +61,6 @@ def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None)
     for (is_list, name), feature in sorted(stats.features.items()):
         report["sequence_features" if is_list else "features"][name] = feature.as_json(stats.examples)
     if images:
-        if any(
-            os.path.exists(images) and file.backend.local and os.path.samefile(images, file.location)
-            for file in found.files
-        ):
-            raise ValueError(f"{images} is one of the input files")
         features = [*stats.features.values(), stats.others]
         drawn = draw_sheet({feature.name: feature.images for feature in features if feature.images}, images)
         report["images"] = {"path": images, "count": drawn}
