@@ -76,6 +76,8 @@ class Limits:
 class Shuffle:
     """A seeded order that is new each epoch.
 
+    The first argument is the seed, and not a buffer size as in tf.data's `shuffle(10000)`.
+
     Blocks are taken in turn from up to `interleave` files until they fill a window of
     `window_bytes`, whose records are then permuted. Two windows are in memory at a time.
 

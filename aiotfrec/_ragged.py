@@ -44,12 +44,17 @@ class Ragged:
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """Return one row, or for a slice a `Ragged` of those rows."""
+    def __getitem__(self, index: int | slice | Array | list[int] | list[bool]) -> Any:
+        """Return one row; or a `Ragged` of the rows of a slice, a boolean mask or an array of indexes."""
+        if isinstance(index, list) or (isinstance(index, np.ndarray) and index.ndim):
+            if np.ndim(index) != 1:
+                raise IndexError(f"a mask or an array of indexes must have 1 dimension, not {np.ndim(index)}")
+            starts = self.row_splits[:-1][index]
+            return take_ranges(self.values, starts, self.row_splits[1:][index] - starts)
         if isinstance(index, slice):
             rows = range(len(self))[index]
             if rows.step != 1:
-                return concatenate([self[:0], *(self[row : row + 1] for row in rows)])
+                return self[np.arange(rows.start, rows.stop, rows.step)]
             splits = self.row_splits[rows.start : rows.start + len(rows) + 1]
             return unchecked_ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
         row = operator.index(index)
@@ -101,6 +106,14 @@ def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.row_splits = values, row_splits
     return ragged
+
+
+def take_ranges(values: Any, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Ragged:
+    """Return a row for each range of `values`."""
+    splits = splits_of(lengths)
+    places = np.repeat(starts - splits[:-1], lengths)
+    places += np.arange(len(places))
+    return unchecked_ragged(values[places], splits)
 
 
 def slices(column: Any, cuts: Sequence[slice]) -> list[Any]:

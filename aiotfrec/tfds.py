@@ -8,23 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from ._dataset.sample import infer_schema
 from ._errors import logger
-from ._format.decode import Decoder
-from ._format.tfds_layout import Batch, Json, Leaf, Unknown, leaves
+from ._format.tfds_decode import NestingDecoder
+from ._format.tfds_layout import Json, Leaf, Unknown, leaves
+from ._format.tfds_splits import select_split
 from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
-from ._pipeline.settings import Settings, StreamOptions
-from ._storage.files import public
+from ._order.subset import Subset
+from ._pipeline.build import Stages
+from ._pipeline.settings import Settings, Slices, StreamOptions
+from ._storage.files import File, public
 from ._storage.listing import PathLike
 from ._stream import Stream
 
 __all__ = ["TFDSStream", "label_names", "stream"]
-
-_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_SPLIT = re.compile(r"(?P<name>[^\[\]]+)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 
 
 class TFDSStream(Stream):
@@ -38,7 +38,8 @@ class _Prepared:
     """What the metadata says of one split."""
 
     files: list[str]
-    subset: slice | None
+    counts: list[int | None]  # of each file's records
+    subset: Slices
     leaves: list[Leaf]
     label_names: dict[str, list[str]]
 
@@ -46,7 +47,8 @@ class _Prepared:
 def stream(folder: PathLike, split: str = "train", **options: Unpack[StreamOptions]) -> TFDSStream:
     """Stream one split of the folder that holds `dataset_info.json`, with the options of `aiotfrec.stream`.
 
-    `split` is a name, names joined by "+", or a slice such as "train[:80%]" or "train[100:]".
+    `split` is a name, a slice such as "train[:80%]", "train[100:]" or "train[:2shard]", or several of
+    these joined by "+". It selects the records that TFDS selects.
     The call reads the metadata before it returns.
     """
     spec = Settings(folder, options).spec
@@ -54,9 +56,10 @@ def stream(folder: PathLike, split: str = "train", **options: Unpack[StreamOptio
     if prepared.subset:
         if options.get("subset"):
             raise ValueError("give a sliced split or subset, not both")
-        options["subset"] = prepared.subset
-    settings, decoder = Settings(prepared.files, options), _NestingDecoder(prepared.leaves)
-    result = TFDSStream(settings, decoder, options.get("state"), options.get("transform"))
+        options["subset"] = cast(slice, prepared.subset)
+    settings, decoder = Settings(prepared.files, options), NestingDecoder(prepared.leaves)
+    stages = Stages(list_files=partial(_list_shards, prepared.counts))
+    result = TFDSStream(settings, decoder, options.get("state"), options.get("transform"), stages)
     result.label_names = prepared.label_names
     return result
 
@@ -75,24 +78,10 @@ def label_names(
     return io_thread(spec, job).start().result()
 
 
-class _NestingDecoder(Decoder):
-    """Decodes the flat features, and builds TFDS's nested dicts from each batch."""
-
-    def __init__(self, parts: list[Leaf]) -> None:
-        super().__init__({name: feature for leaf in parts for name, feature in leaf.features.items()})
-        self._leaves = parts
-
-    def batches(self, *arguments: Any, **keywords: Any) -> list[Any]:
-        return [self._nested(flat) for flat in super().batches(*arguments, **keywords)]
-
-    def _nested(self, flat: Batch) -> Batch:
-        batch: Batch = {}
-        for leaf in self._leaves:
-            parent = batch
-            for name in leaf.path[:-1]:
-                parent = parent.setdefault(name, {})
-            parent[leaf.path[-1]] = leaf.build(flat)
-        return batch
+async def _list_shards(counts: list[int | None], io: IOContext, spec: FileSpec) -> list[File]:
+    return [
+        replace(file, records=count) for file, count in zip(await list_files(io, spec), counts, strict=True)
+    ]
 
 
 async def _text(io: IOContext, root: str, name: str) -> str | None:
@@ -123,11 +112,13 @@ async def _prepare(spec: FileSpec, split: str, io: IOContext) -> _Prepared:
         raise FileNotFoundError(errno.ENOENT, problem, folder)
     description = await _json(io, root, "features.json")
     try:
-        names, subset = _split_files(info, split)
+        shards, slices = select_split(info, split)
         parts = list(leaves(description)) if description else [Unknown((), "no features.json")]
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, json.JSONDecodeError) as error:
         raise ValueError(f"the metadata in {folder} is not as TFDS writes it: {error!r}") from None
-    files = [os.path.join(root, name) for name in names]
+    files, counts = [os.path.join(root, shard.name) for shard in shards], [shard.records for shard in shards]
+    if None not in counts and not Subset(sum(filter(None, counts)), slices):
+        logger.warning("the split %r of %s has no records", split, folder)
     known = [part for part in parts if isinstance(part, Leaf)]
     if unknown := [part for part in parts if isinstance(part, Unknown)]:
         found = await list_files(io, replace(spec, patterns=tuple(files)))
@@ -135,7 +126,7 @@ async def _prepare(spec: FileSpec, split: str, io: IOContext) -> _Prepared:
         known += [leaf for part in unknown for leaf in _as_stored(part, stored.features)]
     if any(not leaf.path for leaf in known):
         raise ValueError(f"the features in {folder} are not a dict; read the files with aiotfrec.stream")
-    return _Prepared(files, subset, known, await _label_names(io, root, parts))
+    return _Prepared(files, counts, Slices(slices), known, await _label_names(io, root, parts))
 
 
 def _as_stored(part: Unknown, stored: dict[str, Any]) -> list[Leaf]:
@@ -161,40 +152,3 @@ async def _label_names(io: IOContext, root: str, parts: Sequence[Leaf | Unknown]
         if isinstance(part, Leaf) and part.is_label and (text := await _text(io, root, f"{stem}.labels.txt")):
             names["/".join(part.path)] = [line.strip() for line in re.split("[\r\n]", text) if line.strip()]
     return names
-
-
-def _split_files(info: Json, split: str) -> tuple[list[str], slice | None]:
-    if (kind := info.get("fileFormat") or "tfrecord") != "tfrecord":
-        raise ValueError(f"the data set is stored as {kind}, not as tfrecord")
-    splits = {item["name"]: item for item in info.get("splits", [])}
-    wanted = list(splits) if split == "all" and "all" not in splits else split.replace(" ", "").split("+")
-    files, subset = [], None
-    for text in wanted:
-        match = _SPLIT.fullmatch(text)
-        if not match or match["name"] not in splits:
-            raise ValueError(f"there is no split {text!r}; the data set has {', '.join(map(repr, splits))}")
-        item = splits[match["name"]]
-        lengths = [int(length) for length in item.get("shardLengths", [])]
-        count = len(lengths) or int(item.get("numShards", 0))
-        template = item.get("filepathTemplate") or _TEMPLATE
-        for number in range(count):
-            shard = {"SHARD_INDEX": f"{number:05d}", "NUM_SHARDS": f"{count:05d}"}
-            shard["SHARD_X_OF_Y"] = "-of-".join(shard.values())
-            files.append(template.format(DATASET=info["name"], SPLIT=match["name"], FILEFORMAT=kind, **shard))
-        if match["start"] or match["stop"]:
-            if len(wanted) > 1:
-                raise ValueError(f"a sliced split cannot be joined with others, as in {split!r}")
-            subset = slice(
-                _record_number(match["start"], sum(lengths)), _record_number(match["stop"], sum(lengths))
-            )
-    if not files:
-        raise ValueError(f"the split {split!r} has no shards")
-    return files, subset
-
-
-def _record_number(text: str | None, total: int) -> int | None:
-    if text and text.endswith("%"):
-        percent = int(text[:-1])
-        number = round(percent * total / 100)
-        return number + total if percent < 0 else number
-    return int(text) if text else None

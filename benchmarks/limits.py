@@ -19,6 +19,7 @@ from aiotfrec._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from aiotfrec._order.plan import EpochPlan
 from aiotfrec._order.schedule import Schedule
 from aiotfrec._order.state import Position
+from aiotfrec._order.subset import Subset
 
 from contenders import Limit, Ours
 from measure import median_seconds, memory_bytes, print_header, print_row, reset_peak_memory, timed
@@ -178,7 +179,7 @@ def plan_an_epoch(history):
         [FileBlocks(offsets.copy(), np.full(len(offsets), 150), file_bytes, True) for _ in range(count)]
     )
     share = Schedule(table.records, 7, 1024, True, 256, False).epoch(Position(0, history))
-    plan = EpochPlan(table, range(table.records), Shuffle(), True, 0)
+    plan = EpochPlan(table, Subset(table.records), Shuffle(), True, 0)
     windows = sum(1 for segment in share.segments for _ in plan.windows(share.first_world_size, segment))
     return len(table.offsets), windows, time.perf_counter() - start, memory_bytes("VmHWM") - before
 

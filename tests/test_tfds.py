@@ -1,11 +1,12 @@
 """Folders written by hand. The integration tests hold us against ones that TFDS wrote."""
 
 import json
+import re
 
 import pytest
 
 import aiotfrec
-from aiotfrec import DecodeError, tfds
+from aiotfrec import DataLossError, DecodeError, Shard, Shuffle, tfds
 
 LABEL = {"pythonClassName": "ClassLabel", "classLabel": {"numClasses": "2"}}
 BOX = {"pythonClassName": "BBoxFeature", "boundingBox": {"shape": {"dimensions": ["2"]}, "dtype": "float32"}}
@@ -51,7 +52,13 @@ def test_nested_batches_names_and_unknown_kinds(folder, caplog):
         ("test", [10]),
         ("train[:20%]", [0, 1]),
         ("train[-2:]", [8, 9]),
-        ("train[-30%:9]", [7, 8]),
+        ("train[-3:9]", [7, 8]),
+        ("train[50:80%]", [5, 6, 7]),
+        ("train[:12.5%]", [0]),
+        ("train[9:1_0]", [9]),
+        ("train[-1shard]", [5, 6, 7, 8, 9]),
+        ("train[8:] + test + train[:20%] + train[1:3]", [8, 9, 10, 0, 1, 1, 2]),
+        ("all", list(range(11))),
         ("test+train", [10, *range(10)]),
     ],
 )
@@ -79,3 +86,90 @@ def test_mistakes_are_named(folder):
     (folder / "features.json").write_text("{")
     with pytest.raises(ValueError, match=r"features\.json is not a JSON object"):
         tfds.stream(folder)
+
+
+def ids(batches):
+    return [number for batch in batches for number in batch["id"].tolist()]
+
+
+@pytest.mark.parametrize(
+    "split",
+    ["train[:11]", "train[-11:]", "train[:101%]", "train[3]", "train[1:2:3]", "train[1.5:]", "all[:1]", "+"],
+)
+def test_a_split_that_tfds_refuses_is_refused(folder, split):
+    with pytest.raises(ValueError, match=re.escape(repr(split))):
+        tfds.stream(folder, split)
+
+
+def test_an_empty_slice_is_pointed_out(folder, caplog):
+    assert ids(tfds.stream(folder, "train[5:5]")) == []
+    assert "has no records" in caplog.text
+
+
+def test_joined_slices_shuffle_shard_and_resume(folder):
+    options = {"split": "train[:3]+test+train[60%:]", "batch_size": 1, "shuffle": Shuffle(3)}
+    first = tfds.stream(folder, **options)
+    found = ids([next(first), next(first)])
+    for rank in range(2):
+        found += ids(tfds.stream(folder, **options, shard=Shard(rank, 2), state=first.state_dict()))
+    assert sorted(found) == [0, 1, 2, 6, 7, 8, 9, 10]
+
+
+@pytest.mark.parametrize("count", [0, 4, 6])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"indexed": True}])
+def test_a_shard_must_have_the_records_that_the_metadata_says(folder, caplog, count, options):
+    with aiotfrec.TFRecordWriter(folder / "toy-train.tfrecord-00000-of-00002") as writer:
+        for n in range(count):
+            writer.write({"id": n, "odd/part": b"x"})
+    with pytest.raises(DataLossError, match=f"00000-of-00002: the file has {count} records, but .* says 5"):
+        ids(tfds.stream(folder, **options))
+    assert len(ids(tfds.stream(folder, **options, on_corrupt="skip"))) == count + 5
+    assert "metadata says 5" in caplog.text
+    with pytest.raises(DataLossError, match="says 5"):
+        ids(tfds.stream(folder, "train[:9]+test", on_corrupt="skip"))
+
+
+def test_content_may_be_a_string(folder):
+    content = json.dumps({"features": {"id": LABEL}})
+    layout = {"type": "x.FeaturesDict", "content": content, "proto_cls": "tensorflow_datasets.FeaturesDict"}
+    (folder / "features.json").write_text(json.dumps(layout))
+    assert ids(tfds.stream(folder)) == list(range(10))
+
+
+def sequence(feature, length=-1):
+    return {"sequence": {"feature": feature, "length": str(length)}}
+
+
+def packed(*shape):
+    return {"tensor": {"shape": {"dimensions": list(shape)}, "dtype": "uint8", "encoding": "bytes"}}
+
+
+@pytest.mark.parametrize(
+    ("feature", "good", "bad", "problem"),
+    [
+        (sequence(packed(1), 2), {"x": [b"a"] * 2}, {"x": [b"a"] * 3}, "expected 2 steps, found 3"),
+        (
+            sequence(sequence(LABEL)),
+            {"x/ragged_flat_values": [1, 2, 3], "x/ragged_row_lengths_0": [2, 1]},
+            {"x/ragged_flat_values": [1, 2, 3], "x/ragged_row_lengths_0": [2, 2]},
+            r"row lengths \[2, 2\] do not fit 3",
+        ),
+        (
+            packed(-1, -1),
+            {"x/value": b"abcd", "x/shape": [2, 2]},
+            {"x/value": b"abcd", "x/shape": [2, 3]},
+            r"shape \[2, 3\] does not fit",
+        ),
+    ],
+)
+def test_a_record_whose_parts_do_not_fit_is_located_or_skipped(folder, feature, good, bad, problem):
+    (folder / "features.json").write_text(json.dumps(dictionary(id=LABEL, x=feature)))
+    for shard in range(2):
+        with aiotfrec.TFRecordWriter(folder / f"toy-train.tfrecord-0000{shard}-of-00002") as writer:
+            for n in range(5 * shard, 5 * shard + 5):
+                writer.write({"id": b"wrong" if n == 9 else n, **(bad if n == 8 else good)})
+    with pytest.raises(DecodeError, match=f"00001-of-00002, record 3, .*feature 'x': .*{problem}"):
+        ids(tfds.stream(folder))
+    skipping = tfds.stream(folder, on_corrupt="skip")
+    assert ids(skipping) == list(range(8))
+    assert skipping.stats().skipped == 2

@@ -15,7 +15,7 @@ from .._errors import DataLossError, logger
 from .._format.frames import HEADER_BYTES, Buffer, header_length
 from .._format.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
 from .._io.context import IOContext
-from .._io.records import RecordReaders
+from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from .._storage.files import File, Request, split_query
@@ -43,6 +43,8 @@ async def load_table(
     """Return the blocks of all files, and the files with the compression that their indexes record."""
     block_bytes = planning_block_bytes(sum(file.size for file in files))
     indexes = await load_indexes(io, files, skip, block_bytes, head_start)
+    for file, index in zip(files, indexes, strict=True):
+        check_count(file, int(index.counts.sum()), skip)
     known = {
         file: replace(file, compression=index.compression) for file, index in zip(files, indexes, strict=True)
     }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._ragged import Array, Ragged, splits_of, unchecked_ragged
+from .._ragged import Array, Ragged, splits_of, take_ranges
 
 
 class Batching(NamedTuple):
@@ -47,8 +47,5 @@ class Padded:
         steps, rows = self._steps[self._places[cut.start] : self._places[cut.stop]], cut.stop - cut.start
         return steps.reshape(rows, len(steps) // rows, *steps.shape[1:]), self._lengths[cut]
 
-    def __getitem__(self, cut: slice) -> Ragged:
-        lengths = self._lengths[cut]
-        splits = splits_of(lengths)
-        shifts = np.repeat(self._places[:-1][cut] - splits[:-1], lengths)
-        return unchecked_ragged(self._steps[np.arange(len(shifts)) + shifts], splits)
+    def __getitem__(self, rows: slice | Array) -> Ragged:
+        return take_ranges(self._steps, self._places[:-1][rows], self._lengths[rows])

@@ -1,5 +1,6 @@
 """How TensorFlow Datasets lays the features of `features.json` out in a flat Example."""
 
+import json
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .._errors import DecodeError
 from .._features import BYTES, IMAGE_CHANNELS, FeatureBase, FixedLenFeature, VarLenFeature, as_dtype
 from .._options import GIB
 from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Json: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]  # -1 is any size
 Batch: TypeAlias = dict[str, Any]
+Problems: TypeAlias = dict[int, str]  # by row
 
 # Older versions name a feature's class in "type", and put its fields under "content".
 _KINDS_OF_CLASSES = {
@@ -45,6 +46,7 @@ class Leaf:
     path: tuple[str, ...]
     features: dict[str, FeatureBase]  # what to read for it
     build: Callable[[Batch], Any]  # from the flat batch
+    check: Callable[[Batch], Problems] = lambda _: {}  # finds the rows that `build` cannot take
     is_label: bool = False
 
 
@@ -62,6 +64,8 @@ def leaves(node: Json, path: tuple[str, ...] = (), lengths: Shape = ()) -> Itera
     older = _KINDS_OF_CLASSES.get(class_name.rpartition(".")[2]) if "content" in node else None
     current = ((_KINDS[key], node[key]) for key in node if key in _KINDS)
     kind, fields = next(current, (older, node.get("content", {})))
+    if isinstance(fields, str) and node.get("proto_cls"):
+        fields = json.loads(fields)
     if kind == "featuresDict":
         children = (
             fields.get("features", fields) if "pythonClassName" in node or "proto_cls" in node else fields
@@ -124,11 +128,12 @@ def _stored(
         names = [f"{key}/ragged_row_lengths_{level}" for level in range(len(lengths) - 1)]
         values = f"{key}/ragged_flat_values"
         features = {values: listed(shape)} | dict.fromkeys(names, VarLenFeature("int64"))
-        return Leaf(path, features, partial(_nested, values, names))
+        return Leaf(path, features, partial(_nested, values, names), partial(_check_nested, values, names))
     if -1 in whole[1:]:
         return None
     if whole[:1] == (-1,) or (codec and whole):
-        return Leaf(path, {key: listed(whole[1:])}, partial(_sequence, key, whole[0]))
+        build, check = partial(_sequence, key, whole[0]), partial(_check_sequence, key, whole[0])
+        return Leaf(path, {key: listed(whole[1:])}, build, check)
     default = np.full(whole, _lowest(dtype), dtype) if optional else None
     feature = CodedFeature(codec, repeated=False) if codec else FixedLenFeature(whole, dtype, default)
     return Leaf(path, {key: feature}, lambda batch: batch[key])
@@ -141,19 +146,32 @@ def _lowest(dtype: np.dtype[Any]) -> Any:
     return b"" if dtype == BYTES else False
 
 
+def _check_sequence(key: str, length: int, batch: Batch) -> Problems:
+    found = batch[key].row_lengths
+    wrong = np.flatnonzero(found != length).tolist() if length >= 0 else []
+    return {row: f"expected {length} steps, found {found[row]}" for row in wrong}
+
+
 def _sequence(key: str, length: int, batch: Batch) -> Any:
     rows = batch[key]
     if length < 0:
         return rows
-    if (rows.row_lengths != length).any():
-        raise DecodeError(
-            f"expected {length} steps, found {sorted(set(rows.row_lengths.tolist()))}", feature=key
-        )
     return (
         rows
         if isinstance(rows.values, Ragged)
         else rows.values.reshape(len(rows), length, *rows.values.shape[1:])
     )
+
+
+def _check_nested(values: str, row_lengths: list[str], batch: Batch) -> Problems:
+    problems = {}
+    for outer, inner in zip(row_lengths, [*row_lengths[1:], values], strict=True):
+        lengths, found = batch[outer], batch[inner].row_lengths
+        claimed = np.diff(splits_of(lengths.values)[lengths.row_splits])
+        negative = np.diff(splits_of(lengths.values < 0)[lengths.row_splits]) > 0
+        for row in np.flatnonzero((claimed != found) | negative).tolist():
+            problems[row] = f"the row lengths {lengths[row].tolist()!r:.80} do not fit {found[row]} items"
+    return problems
 
 
 def _nested(values: str, row_lengths: list[str], batch: Batch) -> Ragged:
@@ -180,7 +198,18 @@ def _packed(
         path,
         values.features | shapes.features,
         lambda batch: _reshaped(values.build(batch), shapes.build(batch)),
+        partial(_check_shapes, values, shapes),
     )
+
+
+def _check_shapes(values: Leaf, shapes: Leaf, batch: Batch) -> Problems:
+    problems = values.check(batch) | shapes.check(batch)
+    ((flat, *_), (shaped, *_)) = ([batch[key] for key in leaf.features] for leaf in (values, shapes))
+    for row, (arrays, sizes) in enumerate(zip(flat, shaped, strict=True)):
+        found = [array.size for array in arrays] if isinstance(flat, Ragged) else [arrays.size]
+        if found != sizes.reshape(-1, sizes.shape[-1]).prod(axis=1).tolist() or (sizes < 0).any():
+            problems.setdefault(row, f"the stored shape {sizes.tolist()} does not fit {found} values")
+    return problems
 
 
 def _reshaped(values: Any, shapes: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Self
 
 from crc32c import crc32c
 
-from .._errors import DataLossError, out_of_memory
+from .._errors import DataLossError, logger, out_of_memory
 from .._format.framer import Bounds, Framer
 from .._format.records import Chunk, CorruptRange
 from .._format.resync import ResyncingParser
@@ -18,6 +18,15 @@ from .context import IOContext
 from .decompress import DecompressedStream
 from .readahead import ReadAhead
 from .striped import StripedReadAhead
+
+
+def check_count(file: File, found: int, skip: bool) -> None:
+    """Hold a file to its metadata. A file that was cut between two records shows no other sign of it."""
+    if file.records not in (None, found):
+        problem = f"the file has {found} records, but the data set's metadata says {file.records}"
+        if not skip:
+            raise DataLossError(problem, file.path)
+        logger.warning("%s: %s", file.path, problem)
 
 
 class RecordReaders:
@@ -106,6 +115,8 @@ class RecordReader:
                 raise out_of_memory(error, f"{self.file.path}, from byte {self.offset}") from None
         if not self._ready or self._needs_valid_record:
             self._raise_any_error()
+            if self._stop is None:
+                check_count(self.file, self.record, self._skip)
             return None
         piece = self._ready.popleft()
         if isinstance(piece, CorruptRange):

@@ -13,6 +13,7 @@ from .._ragged import splits_of
 from .blocks import BlockRead, BlockTable, Ints, last_of_run
 from .hashing import Purpose, key, permutation
 from .shares import Segment, cut
+from .subset import Subset
 
 _UNSHUFFLED_BLOCKS = 256  # made at a time
 
@@ -42,7 +43,7 @@ class EpochPlan:
     """Lays the runs out once, then gives the windows of any rank."""
 
     def __init__(
-        self, table: BlockTable, subset: range, shuffle: Shuffle | None, even: bool, epoch: int
+        self, table: BlockTable, subset: Subset, shuffle: Shuffle | None, even: bool, epoch: int
     ) -> None:
         self._table, self._subset, self._shuffle, self._even, self._epoch = (
             table,
@@ -91,10 +92,7 @@ class EpochPlan:
 
     def _rows_before(self, blocks: Ints) -> Ints:
         """Count the subset's records that come before each block, in file order."""
-        rows = self._table.firsts[blocks]
-        rows -= self._subset.start - self._subset.step + 1
-        rows //= self._subset.step
-        return np.clip(rows, 0, len(self._subset), out=rows)
+        return self._subset.rows_before(self._table.firsts[blocks])
 
     def _blocks(self, rows: range) -> _Blocks:
         """Find rows of the laid-out runs, counted from the offset and wrapping around."""
@@ -126,7 +124,7 @@ class EpochPlan:
 
     def _block_reads(self, chosen: _Blocks, last_blocks: Ints) -> list[BlockRead]:
         step = self._subset.step
-        starts = self._subset.start + chosen.lows * step - self._table.firsts[chosen.blocks]
+        starts = self._subset.records_at(chosen.lows) - self._table.firsts[chosen.blocks]
         stops = starts + (chosen.highs - chosen.lows - 1) * step + 1
         keeps = [
             range(start, stop, step) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from .._dataset.index import load_table
 from .._io.context import IOContext
+from .._io.records import check_count
 from .._order.blocks import BlockTable
 from .._order.state import State, check_files, fingerprint
 from .._storage.files import File
@@ -27,6 +30,9 @@ async def make_plan(io: IOContext, settings: Settings, files: list[File], start:
     if not settings.indexed:
         return Plan(files, None, replace(start, files=found))
     table, files = await load_table(io, files, settings.spec.skip, settings.rank / settings.world_size)
+    if len(settings.subset) > 1:  # Even `skip` must not let one split's slice reach into the next split.
+        for file, count in zip(files, np.diff(table.firsts[table.file_starts]).tolist(), strict=True):
+            check_count(file, count, skip=False)
     if start.records not in (None, table.records):
         raise ValueError(
             f"the state is for {start.records} records, but the index has {table.records}; "

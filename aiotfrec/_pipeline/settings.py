@@ -11,9 +11,14 @@ from .._io.spec import make_spec
 from .._options import Limits, Shard, Shuffle, check_type, whole_number
 from .._order.schedule import Schedule
 from .._order.state import Position, State, check_order, load_state
+from .._order.subset import Subset
 from .._storage.listing import Files
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Slices(tuple[slice, ...]):
+    """Several slices as the `subset`, for a joined TFDS split. They must be as `Subset` needs them."""
 
 
 class DatasetOptions(TypedDict, total=False):
@@ -87,8 +92,8 @@ class Settings:
         self.shard, indexed = given["shard"], given["indexed"]
         check_type("shard", self.shard, Shard)
         check_type("indexed", indexed, bool)
-        self.indexed = self.shard is not None or self.subset is not None if indexed is None else indexed
-        if not self.indexed and self.subset is not None:
+        self.indexed = self.shard is not None or bool(self.subset) if indexed is None else indexed
+        if not self.indexed and self.subset:
             raise ValueError("subset needs the index, so it cannot go with indexed=False")
         if not self.indexed and self.shard and self.shard.even:
             raise ValueError("even=True needs the index, so it cannot go with indexed=False")
@@ -117,8 +122,8 @@ class Settings:
     def epochs_end(self) -> int | None:
         return None if self.epochs is None else self.first_epoch + self.epochs
 
-    def subset_of(self, records: int) -> range:
-        return range(records)[self.subset or slice(None)]
+    def subset_of(self, records: int) -> Subset:
+        return Subset(records, self.subset)
 
     def schedule(self, records: int) -> Schedule:
         total = len(self.subset_of(records))
@@ -155,13 +160,13 @@ class Settings:
     @property
     def order(self) -> dict[str, Any]:
         """What a state is bound to, as JSON values."""
-        subset = self.subset and [self.subset.start or 0, self.subset.stop, self.subset.step or 1]
+        subset = [number for part in self.subset for number in (part.start or 0, part.stop, part.step or 1)]
         return {
             "shuffle": {name: value for name, value in vars(self.shuffle).items() if value is not None}
             if self.shuffle
             else False,
             "indexed": self.indexed,
-            "subset": subset,
+            "subset": subset or None,
             "even": self.even,
             "shard": None if self.indexed else [self.rank, self.world_size],
         }
@@ -175,11 +180,12 @@ def _checked_shuffle(shuffle: Any) -> Shuffle | None:
     return shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None
 
 
-def _checked_subset(subset: slice | None) -> slice | None:
+def _checked_subset(subset: Slices | slice | None) -> tuple[slice, ...]:
+    if isinstance(subset, Slices | None):
+        return subset or ()
     check_type("subset", subset, slice)
-    if subset is None:
-        return None
     parts = (("start", subset.start, None), ("stop", subset.stop, None), ("step", subset.step, 1))
-    return slice(
-        *(None if value is None else whole_number(f"subset.{name}", value, low) for name, value, low in parts)
+    checked = (
+        None if value is None else whole_number(f"subset.{name}", value, low) for name, value, low in parts
     )
+    return (slice(*checked),)

@@ -1,6 +1,9 @@
 """Folders that TensorFlow Datasets wrote, against what it reads from them."""
 
+import random
+
 import numpy as np
+import pytest
 
 import aiotfrec.tfds
 from aiotfrec import Ragged
@@ -94,3 +97,57 @@ def test_the_real_folders(need, tf, shared):
         theirs = tfds.features.FeatureConnector.from_config(str(folder)).deserialize_example(record)
         theirs["steps"] = next(iter(theirs["steps"].batch(1000)))
         compare(row_of(batch, 0), theirs)
+
+
+def random_term(rng):
+    unit = rng.choice(["", "%", "shard"])
+
+    def bound():
+        limit = {"": 130, "%": 105, "shard": 6}[unit]
+        number = rng.choice([rng.randint(-limit, limit), rng.randint(0, limit // 3), 0])
+        fraction = rng.choice(["", "", ".5", ".25"]) if unit == "%" else ""
+        digits = "_".join(str(number)) if number > 9 and rng.random() < 0.1 else number
+        return rng.choice(["", f"{digits}{fraction}", *[f"{digits}{fraction}{unit}"] * 4])
+
+    selector = rng.choice([f"{bound()}:{bound()}"] * 9 + [bound()])
+    name = rng.choice(["train"] * 12 + ["test"] * 4 + ["all", "valid"])
+    return name if selector == ":" or rng.random() < 0.15 else f"{name}[{selector}]"
+
+
+def test_split_expressions_select_what_tfds_selects(need, tf, tmp_path):
+    tfds, rng = need.module("tensorflow_datasets"), random.Random(0)
+    lengths, numbers = {"test": [7, 3], "train": [40, 1, 33, 26, 25]}, iter(range(1000))
+    for split, counts in lengths.items():
+        for shard, count in enumerate(counts):
+            name = f"toy-{split}.tfrecord-{shard:05d}-of-{len(counts):05d}"
+            with aiotfrec.TFRecordWriter(tmp_path / name) as writer:
+                for _ in range(count):
+                    writer.write({"id": next(numbers)})
+    tfds.folder_dataset.write_metadata(
+        data_dir=tmp_path,
+        features=tfds.features.FeaturesDict({"id": np.int64}),
+        split_infos=[tfds.core.SplitInfo(name, counts, 0) for name, counts in lengths.items()],
+        version="1.0.0",
+    )
+    builder, in_order = tfds.builder_from_directory(tmp_path), tfds.ReadConfig(interleave_cycle_length=1)
+
+    compared = refused = 0
+    for _ in range(400):
+        split = rng.choice(["+", " + "]).join(random_term(rng) for _ in range(rng.choice([1, 1, 2, 3])))
+        try:
+            terms = tfds.core.ReadInstruction.from_spec(split).to_absolute(builder.info.splits)
+        except (ValueError, NotImplementedError):
+            refused += 1
+            with pytest.raises(ValueError, match=r"split|past the end|sliced"):
+                aiotfrec.tfds.stream(tmp_path, split)
+            continue
+        if any(term.to is not None and term.to < (term.from_ or 0) for term in terms):
+            continue  # For a slice that runs backwards, TFDS gives nothing, an error, or the shard's rest.
+        empty = not builder.info.splits[split].num_examples
+        theirs = [] if empty else builder.as_dataset(split, batch_size=1000, read_config=in_order)
+        ours = aiotfrec.tfds.stream(tmp_path, split, batch_size=1000)
+        assert [batch["id"].tolist() for batch in ours] == [
+            batch["id"].numpy().tolist() for batch in theirs
+        ], split
+        compared += not empty
+    assert compared > 100 and refused > 50
