@@ -1,10 +1,11 @@
 """Writing records, from plain code and from coroutines."""
 
 import asyncio
+import contextlib
 import os
 import time
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -15,7 +16,8 @@ from ._storage.batched_calls import on_thread
 from ._storage.files import public
 from ._storage.listing import PathLike
 from ._storage.outputs import Destination
-from ._storage.record_file import RecordFile, ShardSet, destination_of, writing_compression
+from ._storage.record_file import RecordFile, destination_of, writing_compression
+from ._storage.shard_set import ShardSet
 from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
 
@@ -210,15 +212,36 @@ class AsyncTFRecordWriter:
                 await thread.stop(self._file.discard)
 
 
-def _shard_set(destination: Destination, prefix: PathLike, rows: Any, *options: Any) -> ShardSet:
+def _row_count(rows: Any) -> int | None:
     if isinstance(rows, Mapping | bytes | str):
         raise TypeError(f"rows must be an iterable of records, not one {type(rows).__name__}")
     try:
-        count = len(rows) if isinstance(rows, Sized) else None
+        return len(rows) if isinstance(rows, Sized) else None
     except TypeError:  # A progress bar around a generator, say.
-        count = None
-    num_shards, max_bytes, index, compression = options
-    return ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, count)
+        return None
+
+
+@contextlib.contextmanager
+def open_shards(
+    prefix: PathLike,
+    *,
+    count: int | None = None,
+    num_shards: int | None = None,
+    max_bytes: int | None = None,
+    index: bool = False,
+    compression: str = "auto",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Iterator[ShardSet]:
+    """Yield a set of shards to add to and `close`. Unless it was closed, the exit discards it.
+
+    `count` is the number of records, if that is known. The other arguments are those of `write_shards`.
+    """
+    destination = destination_of(_path(prefix), storage_options)
+    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, count)
+    try:
+        yield shards
+    finally:
+        shards.discard()
 
 
 def write_shards(
@@ -238,13 +261,17 @@ def write_shards(
     `index` adds sidecars. No shard appears until all are complete.
     `prefix` may be a URL, with `storage_options` for its fsspec file system.
     """
-    destination = destination_of(_path(prefix), storage_options)
-    shards = _shard_set(destination, prefix, rows, num_shards, max_bytes, index, compression)
-    try:
+    with open_shards(
+        prefix,
+        count=_row_count(rows),
+        num_shards=num_shards,
+        max_bytes=max_bytes,
+        index=index,
+        compression=compression,
+        storage_options=storage_options,
+    ) as shards:
         shards.add(map(as_payload, rows))
         return shards.close()
-    finally:
-        shards.discard()
 
 
 async def awrite_shards(
@@ -259,7 +286,7 @@ async def awrite_shards(
 ) -> list[str]:
     """`write_shards`, awaited. `rows` may also be an async iterable."""
     destination = destination_of(_path(prefix), storage_options)
-    shards = _shard_set(destination, prefix, rows, num_shards, max_bytes, index, compression)
+    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, _row_count(rows))
     thread = _WritingThread(shards.add, destination)
     try:
         async for row in rows if isinstance(rows, AsyncIterable) else _each(rows):

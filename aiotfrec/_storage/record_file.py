@@ -1,18 +1,20 @@
-"""Writing TFRecord files and sets of shards. Everything here blocks."""
+"""Writing one TFRecord file. Everything here blocks."""
 
 import contextlib
 import os
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import logger
-from .._format.frames import FRAME_BYTES, HEADER_BYTES, frame
 from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
 from .._format.inflate import WINDOW_BITS
 from .._format.records import Chunk
-from .._options import MIB, compression_name, whole_number
+from .._options import MIB, compression_name
 from . import names
 from .atomic import LocalDestination, local_path
 from .files import public
@@ -20,7 +22,6 @@ from .outputs import Destination, Output, write_small
 from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
-_DEFAULT_SHARD_BYTES = 256 * MIB
 
 
 def writing_compression(path: str, compression: str) -> str:
@@ -64,6 +65,14 @@ class RecordFile:
         if self._indexer:
             self._indexer.add(self.size)
         self._append(framed)
+
+    def add_frames(self, frames: memoryview, offsets: NDArray[np.int64]) -> None:
+        """Add the records between the first and the last of `offsets`."""
+        first, end = int(offsets[0]), int(offsets[-1])
+        if self._indexer:
+            self._indexer.add_many(self.size - first, offsets[:-1])
+        for start in range(first, end, _BUFFER_BYTES):
+            self._append(frames[start : min(start + _BUFFER_BYTES, end)])
 
     def add_chunk(self, chunk: Chunk) -> None:
         if self._indexer:
@@ -118,122 +127,3 @@ def _never_closed(file: Output, path: str, buffer: bytearray, deflater: Any, pid
         kept = file.abandon()
         fate = f"are in {kept}" if kept else "were dropped"
         logger.warning("the writer of %s was never closed, so its records %s", path, fate)
-
-
-class ShardSet:
-    """Writes records as numbered shards, which keep their order when read by name.
-
-    `add` payloads and `close`; then, however that went, `discard` what is left.
-    """
-
-    def __init__(
-        self,
-        destination: Destination,
-        prefix: str,
-        num_shards: int | None,
-        max_bytes: int | None,
-        index: bool,
-        compression: str,
-        rows: int | None,
-    ) -> None:
-        """`rows` is their number, if that is known."""
-        if num_shards is not None and max_bytes is not None:
-            raise ValueError("give num_shards or max_bytes, not both")
-        self._count = None if num_shards is None else whole_number("num_shards", num_shards, 1)
-        self._max_bytes = (
-            _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
-        )
-        if not os.path.basename(prefix):
-            raise ValueError(f"prefix must end in a name, such as {os.path.join(prefix, 'train')!r}")
-        self._compression, self._index = writing_compression(prefix, compression), index
-        self._stem, suffix = names.split_suffix(prefix)
-        self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
-        self._destination, self._rows, self._added = destination, rows, 0
-        self._files: list[RecordFile] = []
-        self._spool: IO[bytes] | None = None
-
-    def add(self, payloads: Iterable[bytes]) -> None:
-        for framed in map(frame, payloads):
-            if self._count and self._count > 1 and self._rows is None:
-                # Equal shards need the number of rows, so until that is known they wait on the disk.
-                if not self._spool:
-                    self._destination.make_folder()
-                    self._spool = self._destination.temporary_file()
-                self._spool.write(framed)
-                self._added += 1
-            else:
-                self._place(framed)
-
-    def close(self) -> list[str]:
-        if self._spool:
-            self._rows, self._added = self._added, 0
-            with self._spool as spool:
-                for framed in _frames(spool):
-                    self._place(framed)
-        while len(self._files) < (self._count or 1):
-            self._next_file()
-        self._files[-1].finish()
-        total = len(self._files)
-        paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
-        try:
-            for file, path in zip(self._files, paths, strict=True):
-                file.publish(path)
-        except BaseException:
-            for file in self._files:  # With the rest of an older set, they would pass for a whole one.
-                file.retract()
-            raise
-        self._files.clear()
-        with contextlib.suppress(OSError):  # A login that may write need not be allowed to list.
-            self._warn_of_older_sets(paths)
-        return paths
-
-    def discard(self) -> None:
-        for file in self._files:
-            file.discard()
-        self._destination.close()
-        if self._spool:
-            self._spool.close()
-
-    def _place(self, framed: bytes) -> None:
-        if self._count:
-            wanted = 1 + min(self._added * self._count // max(self._rows or 0, self._count), self._count - 1)
-            full = len(self._files) < wanted
-        else:
-            full = not self._files or self._files[-1].size + len(framed) > self._max_bytes
-        if full:
-            self._next_file()
-        self._files[-1].add(framed)
-        self._added += 1
-
-    def _next_file(self) -> None:
-        if self._files:
-            self._files[-1].finish()
-        else:
-            self._destination.make_folder()
-        path = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
-        self._files.append(
-            RecordFile(self._destination, path, self._compression, self._index, provisional=not self._count)
-        )
-
-    def _warn_of_older_sets(self, paths: list[str]) -> None:
-        ours, stem = set(map(os.path.basename, paths)), os.path.basename(self._stem)
-        sets = names.shard_sets(name for name in self._destination.names() if not names.is_ours(name))
-        older = [
-            name
-            for key, found in sets.items()
-            if key[0] == stem
-            for name in found.values()
-            if name not in ours
-        ]
-        if older:
-            logger.warning(
-                "older shards of %s remain, and a glob would read them too: %s",
-                public(self._stem),
-                names.listed(sorted(older)),
-            )
-
-
-def _frames(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    while header := file.read(HEADER_BYTES):
-        yield header + file.read(int.from_bytes(header[:8], "little") + FRAME_BYTES - HEADER_BYTES)
