@@ -13,7 +13,7 @@ from ._buffers import Allowance
 from ._dataset.index import load_table
 from ._dataset.sample import inferred_decoder
 from ._features import FeatureMap
-from ._format.decode import Decoder, decoder_for
+from ._format.decode import PayloadDecoder, decoder_for
 from ._format.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
 from ._io.context import IOContext, start_job
@@ -21,7 +21,7 @@ from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
-from ._pipeline.decode import decode_records
+from ._pipeline.decode import AnyDecoder, decode_records
 from ._storage.files import File
 from ._storage.listing import Files
 from ._tasks.notifier import running_future, settled
@@ -32,7 +32,7 @@ _CLOSED = "the data set is closed"
 class _Server:
     """Answers `take` requests on a loop thread, until it is cancelled."""
 
-    def __init__(self, spec: FileSpec, decoder: Decoder | None) -> None:
+    def __init__(self, spec: FileSpec, decoder: AnyDecoder | None) -> None:
         self._decoder = decoder
         self.ready: concurrent.futures.Future[BlockTable] = running_future()
         self.thread = start_job(spec, self._serve)
@@ -44,10 +44,10 @@ class _Server:
         self.ready.set_result(table)
         await io.tasks.wait_for_stop()
 
-    def request(self, numbers: Ints) -> concurrent.futures.Future[dict[str, Any]]:
+    def request(self, numbers: Ints) -> concurrent.futures.Future[Any]:
         return asyncio.run_coroutine_threadsafe(self._take(numbers), self._loop)
 
-    async def _take(self, numbers: Ints) -> dict[str, Any]:
+    async def _take(self, numbers: Ints) -> Any:
         io, decoder = self._io, self._decoder
         assert decoder
         wanted, places = np.unique(numbers, return_inverse=True)
@@ -65,8 +65,7 @@ class _Server:
         columns, _, failures = await io.workers.decode.submit(decode_records, decoder, records, Allowance())
         for error in failures.values():
             raise error
-        batch: dict[str, Any] = decoder.batches(columns, [slice(None)])[0]
-        return batch
+        return decoder.batches(columns, [slice(None)])[0]
 
 
 class IndexedRecords:
@@ -76,7 +75,7 @@ class IndexedRecords:
     After a fork it starts its threads anew.
     """
 
-    def __init__(self, spec: FileSpec, decoder: Decoder | None) -> None:
+    def __init__(self, spec: FileSpec, decoder: AnyDecoder | None) -> None:
         self._spec, self._decoder = spec, decoder
         self._server: _Server | None = None
         self._closed = False
@@ -88,7 +87,7 @@ class IndexedRecords:
     def __bool__(self) -> bool:
         return True
 
-    def take(self, indices: Iterable[int]) -> dict[str, Any]:
+    def take(self, indices: Iterable[int]) -> Any:
         """Return one batch of these records, in this order. Negative numbers count from the end."""
         numbers = _numbers(indices, len(self))
         server = self._running()
@@ -98,7 +97,7 @@ class IndexedRecords:
         finally:
             request.cancel()
 
-    async def atake(self, indices: Iterable[int]) -> dict[str, Any]:
+    async def atake(self, indices: Iterable[int]) -> Any:
         """`take`, awaited."""
         server = self._running()
         await settled(server.ready, server.thread.done)
@@ -165,11 +164,17 @@ def open_indexed(
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
+    raw: bool = False,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
 ) -> IndexedRecords:
-    """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`."""
-    return IndexedRecords(
-        make_spec(files, compression, storage_options, limits), decoder_for(features, sequence_features)
-    )
+    """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`.
+
+    With `raw`, nothing is decoded: a batch is a `list[bytes]` of payloads of any kind, as from `records`.
+    """
+    decoder = decoder_for(features, sequence_features)
+    if raw and decoder:
+        raise ValueError("raw=True gives the payloads as they are, so it cannot go with features")
+    spec = make_spec(files, compression, storage_options, limits)
+    return IndexedRecords(spec, PayloadDecoder() if raw else decoder)

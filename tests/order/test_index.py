@@ -210,6 +210,18 @@ async def test_random_access(files):
     assert is_back_to(before)
 
 
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+async def test_random_access_to_raw_records(tmp_path, compression):
+    payloads = [b"no Example", b"", example(2), b"\xff" * 300_000, b"last"]
+    files = [write(tmp_path / "a", payloads[:2], compression), write(tmp_path / "b", payloads[2:])]
+    async with open_indexed(files, raw=True) as data:
+        assert data.take([3, 0, -1, 1, 3]) == [payloads[number] for number in (3, 0, -1, 1, 3)]
+        assert await data.atake([2]) == [payloads[2]]
+        assert data.take([]) == []
+    with pytest.raises(ValueError, match="cannot go with features"):
+        open_indexed(files, ID, raw=True)
+
+
 def test_random_access_reports_bad_records(tmp_path):
     (path := tmp_path / "data").write_bytes(framed(example(0), b"junk", example(2)))
     flip(path, path.stat().st_size - 6)
