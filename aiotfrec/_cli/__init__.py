@@ -15,6 +15,7 @@ import click
 from .. import __version__
 from .._errors import DataLossError, DecodeError, logger
 from .bench import bench
+from .convert import convert
 from .head import head
 from .index import count, index
 from .inspect import inspect
@@ -23,12 +24,12 @@ from .verify import repair, verify
 
 
 @click.group(
-    commands=[inspect, head, count, verify, repair, index, bench],
+    commands=[inspect, head, count, verify, repair, convert, index, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="aiotfrec", message="%(prog)s %(version)s")
 def cli() -> None:
-    """Look into, check and repair TFRecord files.
+    """Look into, check, repair and convert TFRecord files.
 
     FILES are paths, globs, folders, name@N or URLs. The exit status is 0 when all is well,
     1 for damaged data, and 2 for a wrong call or missing input.

@@ -27,24 +27,32 @@ def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ..
     return options
 
 
+_input_compression = click.option(
+    "--compression",
+    type=click.Choice(["auto", "none", "gzip", "zlib"], case_sensitive=False),
+    default="auto",
+    help="Of the input. By default it is found by content.",
+)
+
+
 def stream_options(spec: FileSpec) -> StreamOptions:
     """Return the common arguments as options for a stream."""
     return {"compression": spec.compression, "storage_options": spec.storage_options, "limits": spec.limits}
 
 
-def command(metavar: str = "FILES...") -> Callable[[Callable[..., int | None]], click.Command]:
-    """Make a command whose function gets `spec` and `as_json`, then its own options."""
+def command(
+    metavar: str = "FILES...", input_compression: bool = True
+) -> Callable[[Callable[..., int | None]], click.Command]:
+    """Make a command whose function gets `spec` and `as_json`, then its own options.
+
+    Without `input_compression`, the command can give `--compression` a meaning of its own.
+    """
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @click.command()
         @click.argument("files", nargs=-1, required=True, metavar=metavar)
         @click.option("--json", "as_json", is_flag=True, help="Write JSON, and nothing else, to stdout.")
-        @click.option(
-            "--compression",
-            type=click.Choice(["auto", "none", "gzip", "zlib"], case_sensitive=False),
-            default="auto",
-            help="Of the input. By default it is found by content.",
-        )
+        @(_input_compression if input_compression else lambda run: run)
         @click.option(
             "--storage-option",
             multiple=True,
@@ -62,9 +70,9 @@ def command(metavar: str = "FILES...") -> Callable[[Callable[..., int | None]], 
         @functools.wraps(function)
         def run(
             files: tuple[str, ...],
-            compression: str,
             storage_option: dict[str, Any],
             max_record_bytes: int,
+            compression: str = "auto",
             **rest: Any,
         ) -> int | None:
             spec = make_spec(files, compression, storage_option, Limits(max_record_bytes=max_record_bytes))

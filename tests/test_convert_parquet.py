@@ -1,0 +1,161 @@
+import os
+import subprocess
+import sys
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import aiotfrec
+from aiotfrec import encode_example
+from aiotfrec._cli import _run
+from aiotfrec._dataset import sample, shuffle
+
+from support import example, flip, ids, write
+
+TABLE = pa.table(
+    {
+        "id": range(200),
+        "name": [None if number % 7 == 0 else f"é{number}" for number in range(200)],
+        "raw": [b"\xff" * number for number in range(200)],
+        "scores": pa.array([[None, [], [0.5, n]][n % 3] for n in range(200)], pa.list_(pa.float32())),
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(TABLE, "in.parquet", row_group_size=64, write_page_checksum=True)
+
+
+@pytest.fixture
+def convert(capsys):
+    def run(line, status=0):
+        code = _run(["convert", *line.split()])
+        output = "".join(capsys.readouterr())
+        assert code == status, output
+        return output
+
+    return run
+
+
+def save(path, **columns):
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+def test_a_table_comes_back_equal(convert):
+    assert "Wrote 200 records to 3 shards" in convert(
+        "in.parquet out/t --shards 3 --compression gzip --index"
+    )
+    assert ids("out") == list(range(200))
+    assert "Wrote 200 records to back.parquet" in convert("out back.parquet --text name --compression zstd")
+    assert pq.read_table("back.parquet") == TABLE
+    assert pq.read_metadata("back.parquet").row_group(0).column(0).compression == "ZSTD"
+
+
+@pytest.mark.parametrize("memory_bytes", [1, 1 << 20])
+def test_a_seed_gives_the_same_order_in_every_direction(convert, monkeypatch, memory_bytes):
+    convert("in.parquet plain/t --shards 4")
+    convert("plain a.tfrecord --shuffle 5")
+    order = ids("a.tfrecord")
+    assert order != sorted(order) == list(range(200))
+    monkeypatch.setattr(shuffle, "_MEMORY_BYTES", memory_bytes)
+    monkeypatch.setattr("aiotfrec.arrow._BATCH_BYTES", 8000)
+    convert("in.parquet b.tfrecord --shuffle 5")
+    convert("plain c.parquet --shuffle 5 --text name")
+    convert("in.parquet d.parquet --shuffle 5")
+    assert ids("b.tfrecord") == order
+    assert pq.read_table("c.parquet") == pq.read_table("d.parquet") == TABLE.take(order)
+
+
+def test_columns_that_a_sample_would_miss(convert, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 1000)
+    rows = [{"a": 1}] * 3000 + [{"a": [1, 2], "rare": 0.5}]
+    write(tmp_path / "data", map(encode_example, rows))
+    convert("data out.parquet")
+    assert pq.read_table("out.parquet").to_pylist()[-2:] == [
+        {"a": [1], "rare": None},
+        {"a": [1, 2], "rare": 0.5},
+    ]
+
+
+def test_feature_lists(convert, tmp_path):
+    write(tmp_path / "data", [aiotfrec.encode_sequence_example({"id": 1}, {"steps": [[1, 2], [3]]})])
+    convert("data out.parquet")
+    assert pq.read_table("out.parquet").to_pylist() == [{"id": 1, "steps": [[1, 2], [3]]}]
+
+
+@pytest.mark.parametrize("pattern", ["spark", "spark/*", "spark/*.parquet"])
+def test_a_folder_of_files_whose_columns_differ(convert, tmp_path, pattern):
+    save("spark/part-0.snappy.parquet", id=pa.array([0], pa.int32()), x=[1])
+    save("spark/part-1.snappy.parquet", x=[0.5], id=[1], y=[7])
+    (tmp_path / "spark/_SUCCESS").touch()
+    (tmp_path / "spark/.part-0.snappy.parquet.crc").write_bytes(b"crc")
+    convert(f"{pattern} out.tfrecord")
+    convert("out.tfrecord out.parquet")
+    assert pq.read_table("out.parquet").to_pydict() == {"id": [0, 1], "x": [1.0, 0.5], "y": [None, 7]}
+
+
+@pytest.mark.parametrize("pattern", ["run=1/t", "run=1/t/", "run=1/t/*/*/*.parquet"])
+def test_partition_folders_become_columns(convert, pattern):
+    save("run=1/t/label=3/city=San%20Jose/a.parquet", id=[0, 1])
+    save("run=1/t/label=__HIVE_DEFAULT_PARTITION__/city=007/a.parquet", id=[2])
+    convert(f"{pattern} out.parquet")
+    expected = {"id": [0, 1, 2], "label": [3, 3, None], "city": ["San Jose", "San Jose", "007"]}
+    assert pq.read_table("out.parquet").to_pydict() == expected
+
+
+def test_no_rows(convert):
+    pq.write_table(TABLE[:0], "empty.parquet")
+    assert "Wrote 0 records" in convert("empty.parquet empty.tfrecord --shuffle 1")
+    assert "Wrote 0 records" in convert("empty.tfrecord out.parquet")
+    assert pq.read_table("out.parquet").num_rows == 0
+
+
+def test_urls(convert, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    convert(f"in.parquet {url}/a.tfrecord")
+    convert(f"{url}/a.tfrecord {url}/b.parquet --text name")
+    convert(f"{url}/*.parquet c.parquet")
+    assert pq.read_table("c.parquet") == TABLE
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+@pytest.mark.parametrize("position", [100, -2])
+@pytest.mark.parametrize("target", ["t.parquet", "t.tfrecord"])
+def test_damaged_parquet_publishes_nothing(convert, tmp_path, position, target):
+    flip(tmp_path / "in.parquet", position)
+    assert "in.parquet: damaged" in convert(f"in.parquet out/{target}", status=1)
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("junk old.parquet", 1, "not Examples"),
+        ("data old.parquet --text padding", 1, "not UTF-8"),
+        ("data old.parquet --text missing", 2, "'missing'"),
+        ("dates/a.parquet out.tfrecord", 2, "column 'when'"),
+        ("dates old.parquet", 2, "b.parquet does not fit"),
+        ("in.parquet out.tfrecord --text name", 2, "--text is only"),
+        ("in.parquet old.parquet", 2, "--force"),
+    ],
+)
+def test_a_failure_leaves_the_older_file(convert, tmp_path, line, status, message):
+    write(tmp_path / "junk", [b"junk"])
+    write(tmp_path / "data", [example(200, padding=1)])
+    save("dates/a.parquet", when=pa.array([1], pa.date32()))
+    save("dates/b.parquet", when=[[1]])
+    pq.write_table(TABLE[:1], "old.parquet")
+    before = sorted(os.listdir())
+    assert message in convert(line, status)
+    assert sorted(os.listdir()) == before and pq.read_table("old.parquet") == TABLE[:1]
+
+
+def test_without_pyarrow_the_extra_is_named():
+    code = "import sys; sys.modules['pyarrow'] = None; from aiotfrec._cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "convert", "in.parquet", "out"], capture_output=True)
+    assert result.returncode == 2 and b"aiotfrec[arrow]" in result.stderr
