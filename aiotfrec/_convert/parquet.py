@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,7 +18,7 @@ from .._storage.files import File, public
 from .._storage.outputs import Destination, Output
 
 _BATCH_BYTES, _ROW_GROUP_BYTES = 4 * MIB, 32 * MIB
-_MAX_BATCH_ROWS = 8192  # The footer's sizes are those after dictionary encoding, so they may be far too low.
+_PROBE_ROWS, _MAX_BATCH_ROWS = 16, 8192
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -57,13 +58,15 @@ class ParquetFiles:
 
     def _batches(self, file: File) -> Iterator[Any]:
         with self._open(file) as opened:
+            # Arrow's own threads would call back into Python, which hangs an interpreter that is exiting.
+            read = partial(opened.iter_batches, use_threads=False)
+            # The footer gives sizes after dictionary encoding, which may be far below those in memory.
+            probe = next(read(_PROBE_ROWS), None) if opened.metadata.num_rows else None
+            probed_bytes = probe.nbytes // probe.num_rows if probe else 0
             for number in range(opened.num_row_groups):
                 group = opened.metadata.row_group(number)
-                rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-                # Arrow's own threads would call back into Python, which hangs an interpreter that is exiting.
-                yield from opened.iter_batches(
-                    min(max(rows, 1), _MAX_BATCH_ROWS), [number], use_threads=False
-                )
+                row_bytes = max(group.total_byte_size // max(group.num_rows, 1), probed_bytes, 1)
+                yield from read(min(1 + _BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS), [number])
 
     def _column(self, batch: Any, field: Any, file_number: int) -> Any:
         if field.name in batch.schema.names:

@@ -11,9 +11,8 @@ from .._format.inflate import WINDOW_BITS
 from .._format.sniff import detect_compression
 from .._io.context import IOContext
 from .._storage import names
-from .._storage.atomic import local_path
 from .._storage.files import File, is_url, public
-from .._storage.remote import filesystem_class
+from .._storage.places import place_of
 from .._tasks.parallel import map_parallel
 
 RECORD_COMPRESSIONS = ("none", "gzip", "zlib")
@@ -86,18 +85,16 @@ async def check_target(
     """Raise if writing `target` could lose data. `patterns` are what `sources` were found by."""
     try:
         itself, *shards = await io.storage.stat([target.path, *older_shards])
-    except PermissionError:  # A login that may write need not be allowed to look.
-        if target.force:
+    except PermissionError:
+        if is_url(target.path):  # A login that may only write gets this answer for a new name too.
             return
-        raise ValueError(
-            f"it is not allowed to see if {target.shown} exists; --force writes anyway"
-        ) from None
+        raise
     if itself and itself.is_folder:
         raise _is_a_folder(target.path)
     replaced = [file for file in (shards if target.is_set else [itself]) if file]
-    read = {_identity(file.address) for file in sources}
+    read = {place_of(file.address) for file in sources} if replaced else set()
     for file in replaced:
-        if _identity(file.address) in read:
+        if place_of(file.address) in read:
             raise ValueError(f"{file.path} is part of SOURCE, which is never changed; choose another TARGET")
 
     async def check_kind(file: File) -> None:
@@ -111,7 +108,7 @@ async def check_target(
             f"{target.shown} exists, and may be one of the sources: the last name is TARGET. "
             "If that is what you mean, add --force"
         )
-    if _identity(os.path.dirname(target.path) or ".") in map(_identity, patterns):
+    if place_of(os.path.dirname(target.path) or ".") in map(place_of, patterns):
         logger.warning("%s is inside SOURCE, so that folder will hold each record twice", target.shown)
 
 
@@ -124,18 +121,6 @@ def _may_be_from_a_glob(target: Target, patterns: Sequence[str], sources: Sequen
 def _is_a_folder(path: str) -> ValueError:
     example = os.path.join(public(path), "train")
     return ValueError(f"TARGET must be a file or a prefix such as {example}, but {public(path)} is a folder")
-
-
-def _identity(address: str) -> object:
-    """Return something that is equal for all spellings of one place."""
-    if (path := local_path(address)) is not None:
-        try:
-            status = os.stat(path)
-        except OSError:
-            return path
-        return status.st_dev, status.st_ino
-    url = public(address).rpartition("::")[2]
-    return (filesystem_class(url), url.partition("://")[2].strip("/")) if is_url(url) else url
 
 
 def _starts_records(head: bytes) -> bool:
