@@ -21,7 +21,6 @@ import aiotfrec
 from aiotfrec._cli import _run
 from aiotfrec._dataset import shuffle
 from aiotfrec._format.frame_batch import FrameBatch, FrameRows
-from aiotfrec._storage.names import missing_shards
 from aiotfrec._storage.scratch import scratch_folder
 
 from support import baseline, flat, flip, framed, is_back_to, write
@@ -290,7 +289,8 @@ def test_a_kill_at_any_point_leaves_no_set_that_looks_whole(convert, tmp_path, l
                 break
             assert status == -signal.SIGKILL
             shards = sorted(map(str, tmp_path.glob("out/t-*")))
-            assert not shards or missing_shards(shards) or read(shards) in (old, new), point
+            looks_whole = any(f"-of-{len(shards):05d}" in shard for shard in shards)
+            assert not looks_whole or read(shards) in (old, new), point
             assert all(name.startswith("t-") or name.endswith(".unfinished") for name in os.listdir("out"))
     assert point > 6 and read("out") == new
 

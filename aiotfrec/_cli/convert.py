@@ -10,6 +10,7 @@ from .._convert.job import Conversion
 from .._convert.target import PARQUET_COMPRESSIONS, RECORD_COMPRESSIONS, Target
 from .._io.spec import FileSpec
 from .._options import MIB
+from .._storage.listing import as_patterns
 from .options import command
 from .output import counted, print_json, progress_bar, say
 
@@ -64,7 +65,9 @@ def convert(
     if not sources:
         raise click.UsageError("Missing argument 'TARGET'.", click.get_current_context())
     target = Target(path, compression=codec, **layout)
-    spec = replace(spec, patterns=tuple(sources), limits=replace(spec.limits, buffer_bytes=_BUFFER_BYTES))
+    spec = replace(
+        spec, patterns=as_patterns(sources), limits=replace(spec.limits, buffer_bytes=_BUFFER_BYTES)
+    )
     conversion = Conversion(spec, target, progress_bar, seed, text, scratch)
     records, paths = conversion.run()
     if as_json:

@@ -8,7 +8,7 @@ from .._io.context import IOContext, list_files
 from .._io.spec import FileSpec
 from .._storage import names
 from .._storage.files import File, child_url, is_url
-from .._storage.listing import find_files
+from .._storage.listing import as_patterns, find_files
 from .._tasks.parallel import map_parallel
 from .target import is_parquet
 
@@ -19,7 +19,7 @@ async def list_sources(io: IOContext, spec: FileSpec) -> list[File]:
         files = await list_files(io, spec)
     except FileNotFoundError:
         patterns = await map_parallel(lambda pattern: _with_partitions(io, pattern), spec.patterns, 16)
-        files = await list_files(io, replace(spec, patterns=tuple(patterns)))
+        files = await list_files(io, replace(spec, patterns=as_patterns(patterns)))
     tables = [file for file in files if is_parquet(file.path)]
     # A glob over Spark's output also matches _SUCCESS and the like.
     others = [file for file in files if not is_parquet(file.path) and names.is_data(file.path)]

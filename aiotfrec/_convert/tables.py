@@ -44,7 +44,7 @@ class Rows:
 def read_examples(
     spec: FileSpec, files: Sequence[File], chunks: Iterable[Chunk], text: Sequence[str]
 ) -> Iterator[Rows]:
-    """Open the Examples in `files`. The columns come from all their `chunks`: a sample may lack a rare one."""
+    """Open the Examples in `files`. All their `chunks` decide the columns: a sample may lack one."""
     inference, total = TableInference(lenient=False), 0
     for chunk in chunks:
         inference.add(RecordRefs.of([chunk]))
