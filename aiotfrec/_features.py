@@ -10,8 +10,6 @@ import numpy as np
 BYTES = np.dtype(object)
 IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 
-FeatureMap: TypeAlias = Mapping[str, Any]
-
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
     """Turn a numpy, Python or TensorFlow type, or its name, into a dtype; bytes become `object`."""
@@ -184,3 +182,6 @@ class Schema:
                 entries = (f"    {name!r}: {item!r}," for name, item in mapping.items())
                 lines += [f"{variable} = {{", *entries, "}"]
         return "\n".join(lines)
+
+
+FeatureMap: TypeAlias = Mapping[str, Any] | Schema

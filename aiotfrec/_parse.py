@@ -10,6 +10,7 @@ from ._errors import DecodeError
 from ._features import FeatureMap, as_dtype
 from ._format.codecs import view_raw
 from ._format.decode import Decoder
+from ._format.fields import feature_maps
 from ._format.padded import Batching
 from ._ragged import Array, Ragged, unchecked_ragged
 
@@ -30,6 +31,7 @@ def parse_sequence_example(
     records: Iterable[bytes], features: FeatureMap | None = None, sequence_features: FeatureMap | None = None
 ) -> dict[str, Any]:
     """Parse serialized SequenceExamples into one flat batch of their context and feature lists."""
+    features, sequence_features = feature_maps(features, sequence_features)
     return _parse(records, Decoder(features, sequence_features or {}))
 
 

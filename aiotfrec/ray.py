@@ -1,7 +1,7 @@
 """A Ray Data source of Arrow blocks."""
 
-import contextlib
-import math
+import difflib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ._buffers import Allowance
 from ._dataset.index import load_indexes
-from ._dataset.sample import infer_schema
+from ._dataset.sample import infer_schema, record_bytes
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._format.decode import Decoded, Decoder, decoder_for
+from ._format.decode import decoder_for
 from ._format.engines import Empty
+from ._format.fields import Field
 from ._format.index import FileIndex
-from ._format.padded import Batching
 from ._io.context import IOContext, start_job
 from ._io.decompress import with_compression
 from ._io.records import RecordReaders
@@ -30,7 +29,7 @@ from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
 from ._pipeline.plan import Plan
 from ._pipeline.settings import Settings
-from ._ragged import Ragged, splits_of
+from ._ragged import Array, Ragged, splits_of
 from ._storage.files import File, public
 from ._storage.listing import Files
 from ._stream import Stream
@@ -42,6 +41,8 @@ try:
     from ray.data.block import BlockMetadata
     from ray.data.datasource import Datasource, ReadTask
     from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
+
+    from ._tables.decode import ArrowDecoder, batch_rows, native_order
 except ImportError as error:
     raise missing_extra("aiotfrec.ray", "Ray Data", "ray") from error
 
@@ -69,6 +70,7 @@ def read_tfrecords(
     in length a list column, without padding. Each task always yields the same tables, so
     Ray may retry it.
     """
+    _check_keywords(read_tfrecords, read_options, ray.data.read_datasource)
     source = TFRecordDatasource(
         files,
         features,
@@ -79,6 +81,20 @@ def read_tfrecords(
         limits=limits,
     )
     return ray.data.read_datasource(source, **read_options)
+
+
+def _check_keywords(function: Any, keywords: Mapping[str, Any], receiver: Any) -> None:
+    """Refuse the keywords that `receiver` does not name. Ray's own would drop them without a word."""
+    known = [
+        parameter.name
+        for each in (function, receiver)
+        for parameter in inspect.signature(each).parameters.values()
+        if parameter.default is not parameter.empty
+    ]
+    for name in keywords.keys() - known:
+        guesses = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(known)}"
+        raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
+        _check_keywords(TFRecordDatasource, options, make_spec)
         spec = make_spec(files, limits=limits or _TASK_LIMITS, **options)
         self._recipe, self._files = start_job(
             spec, partial(_inspect, spec, features, sequence_features)
@@ -166,18 +183,9 @@ async def _inspect(
     if decoder is None:
         schema = await infer_schema(io, files, spec.skip, streaming=True)
         features, sequence_features = schema.features, schema.sequence_features or None
-    rows = _TABLE_BYTES // await _record_bytes(io, max(files, key=lambda file: file.size), spec.skip)
-    batch_size = min(max(rows, 1), 64 if decoder and decoder.slow else 1 << 16)
+    batch_size = batch_rows(_TABLE_BYTES, await record_bytes(io, files, spec.skip), decoder)
     recipe = _Recipe(spec, (features, sequence_features), decoder is None, batch_size)
     return recipe, [_Part(file.address, file.name, file.size) for file in files]
-
-
-async def _record_bytes(io: IOContext, file: File, skip: bool) -> int:
-    """Estimate the size of a record."""
-    with RecordReaders(io) as readers, contextlib.closing(readers.open(file, skip=skip)) as reader:
-        while reader.offset < MIB and await reader.next(MIB):
-            pass
-        return math.ceil(reader.offset / reader.record) if reader.record else MIB
 
 
 async def _indexes_of_plain_files(skip: bool, io: IOContext, files: list[File]) -> dict[str, FileIndex]:
@@ -197,7 +205,7 @@ def _split(part: _Part, index: FileIndex | None, part_bytes: int) -> list[_Part]
 
 
 def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
-    decoder = _ArrowDecoder(*recipe.features, inferred=recipe.inferred)
+    decoder = _TensorDecoder(*recipe.features, inferred=recipe.inferred)
     for extent, some in groupby(parts, key=lambda part: part.extent and (part.address, part.extent)):
         group = list(some)
         for run in [[part] for part in group] if extent else [group]:
@@ -229,44 +237,18 @@ async def _read_extent(
     await outbox.put(EpochEnd(0, whole=True))
 
 
-class _ArrowDecoder(Decoder):
-    """A decoder whose batches are Arrow tables."""
+class _TensorDecoder(ArrowDecoder):
+    """A decoder whose batches are tables with Ray's tensor columns, and with no nulls."""
 
-    def decode(self, source: Any, allowance: Allowance, batching: Batching | None = None) -> Decoded:
-        return super().decode(source, allowance)  # Arrow's lists need no padding.
+    large = True
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
-        return [pa.table(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]
+        return [pa.Table.from_batches([batch]) for batch in super().batches(columns, cuts, empty)]
 
-    def _arrays(self, columns: list[Any]) -> Iterator[tuple[str, Any]]:
-        for field, column in zip(self.fields, columns, strict=True):
-            if isinstance(column, Ragged):
-                yield field.name, _nested(column)
-            elif field.codec and field.codec.shape is None:  # images, each of its own size
-                yield field.name, ArrowVariableShapedTensorArray.from_numpy(list(column))
-            elif column.ndim > 1 and column.dtype != object:
-                yield field.name, ArrowTensorArray.from_numpy(_native_order(column))
-            else:
-                yield field.name, _nested(column)
-            if field.lengths_key:
-                yield field.lengths_key, pa.array(column.row_lengths)
-
-
-def _native_order(array: Any) -> Any:
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _nested(column: Any) -> Any:
-    """Turn a column into plain Arrow values and lists."""
-    if isinstance(column, Ragged):
-        return pa.LargeListArray.from_arrays(column.row_splits, _nested(column.values))
-    if column.ndim > 1:
-        inner = _nested(column.reshape(len(column) * column.shape[1], *column.shape[2:]))
-        return pa.LargeListArray.from_arrays(np.arange(len(column) + 1) * column.shape[1], inner)
-    if column.dtype != object:
-        return pa.array(_native_order(column))
-    if len(column) and isinstance(column[0], np.ndarray):
-        return pa.LargeListArray.from_arrays(
-            splits_of(list(map(len, column))), pa.concat_arrays(list(map(_nested, column)))
-        )
-    return pa.array(column, pa.large_binary())
+    def _array(self, field: Field, column: Any, missing: Array | None) -> Any:
+        if not isinstance(column, Ragged):
+            if field.codec and field.codec.shape is None:  # images, each of its own size
+                return ArrowVariableShapedTensorArray.from_numpy(list(column))
+            if column.ndim > 1 and column.dtype != object:
+                return ArrowTensorArray.from_numpy(native_order(column))
+        return super()._array(field, column, missing)

@@ -1,6 +1,7 @@
 """Choosing the records that features are inferred from. The choice depends on the files alone."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -63,13 +64,17 @@ async def take_sample(io: IOContext, files: Sequence[File], skip: bool = False) 
 
 
 async def infer_schema(
-    io: IOContext, files: Sequence[File], skip: bool = False, streaming: bool = False
+    io: IOContext,
+    files: Sequence[File],
+    skip: bool = False,
+    streaming: bool = False,
+    rules: type[Inference] = Inference,
 ) -> Schema:
     """If `streaming`, damage is left for the stream to raise after the batches before it."""
     sample = await take_sample(io, files, skip)
     if sample.damage and not (streaming and sample.chunks):
         raise sample.damage
-    inference = Inference(lenient=skip)
+    inference = rules(lenient=skip)
     for chunk in sample.chunks:
         await io.workers.decode.submit(inference.add, RecordRefs.of([chunk]))
     return inference.schema(sample.whole)
@@ -78,6 +83,16 @@ async def infer_schema(
 async def inferred_decoder(io: IOContext, files: Sequence[File], skip: bool = False) -> Decoder:
     schema = await infer_schema(io, files, skip, streaming=True)
     return Decoder(schema.features, schema.sequence_features or None, inferred=True)
+
+
+async def record_bytes(io: IOContext, files: Sequence[File], skip: bool) -> int:
+    """Estimate the size of a record, from the start of the largest file. Damage is left for the stream."""
+    head = Sample()
+    if files:
+        with RecordReaders(io) as readers:
+            head = await _head(readers.open(max(files, key=lambda file: file.size), skip=skip), MIB)
+    records = sum(len(chunk.starts) for chunk in head.chunks)
+    return math.ceil(head.size / records) if records else MIB
 
 
 def _add(sample: Sample, part: Sample) -> None:

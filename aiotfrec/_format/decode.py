@@ -24,7 +24,7 @@ from .engines import (
     as_payloads,
     count_records,
 )
-from .fields import Field, Layout, compile_fields
+from .fields import Field, Layout, compile_fields, feature_maps
 from .padded import Batching, Padded, padded_lengths
 from .portable import PortableEngine
 
@@ -60,6 +60,7 @@ class Decoder:
     """Decodes Examples into columns, and cuts columns into batches. Threads may share one.
 
     If the features were `inferred`, errors say what to declare, and other keys are logged.
+    There is a column for each field, and then for each nullable one a mask of the rows that lack it.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class Decoder:
         inferred: bool = False,
         engine: str = backend,
     ) -> None:
-        self.fields = compile_fields(features, sequence_features)
+        features, sequence_features = feature_maps(features, sequence_features)
+        self.fields = [self._adapt(field) for field in compile_fields(features, sequence_features)]
         self.slow = any(field.codec and field.codec.slow for field in self.fields)
         variable = sum(field.layout in (Layout.RAGGED, Layout.STEPS) for field in self.fields)
         self._row_bytes = variable * _VARIABLE_ROW_BYTES
@@ -102,18 +104,21 @@ class Decoder:
             )
             flat, flags = self._engine.decode(source, allowance, batching)
             bad: dict[int, DecodeError] = {}
-            columns = []
+            columns, masks = [], []
             for field, parts in zip(self.fields, flat or (), strict=False):  # Unwanted keys come last.
                 try:
                     columns.append(_shaped(field, parts, count, bad, allowance, batching))
                 except MemoryError as error:
                     raise field.out_of_memory(error) from None
+                if field.nullable:
+                    masks.append(np.frombuffer(parts[3], bool))
+            self._check_values(columns, bad)
             changed = False
             if any(flags):
                 source = list(as_payloads(source))
                 changed = self._fall_back(source, flags, bad)
             if flat is not None and not bad:
-                return columns, dict(sorted(failures.items()))
+                return columns + masks, dict(sorted(failures.items()))
             if not (bad or changed):
                 raise RuntimeError("the decoder refused records that protobuf finds correct")
             records = as_payloads(source)
@@ -125,7 +130,7 @@ class Decoder:
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         """Return a dict for each slice of the rows."""
         batches: list[dict[str, Any]] = [{} for _ in cuts]
-        for field, column in zip(self.fields, columns, strict=True):
+        for field, column in zip(self.fields, columns, strict=False):
             name = field.name
             if field.pad_value is None:
                 for batch, rows in zip(batches, slices(column, cuts), strict=True):
@@ -137,6 +142,16 @@ class Decoder:
                     batch[field.lengths_key] = lengths
         return batches
 
+    def _adapt(self, field: Field) -> Field:
+        """For subclasses: change how a field is decoded."""
+        return field
+
+    def _check_values(self, columns: list[Any], bad: dict[int, DecodeError]) -> None:
+        """For subclasses: add to `bad` the rows whose values will not do. `columns` may be empty."""
+
+    def _check_keys(self, message: Any) -> None:
+        """For subclasses: raise a `DecodeError` for a record with keys that the sample lacked."""
+
     def _fall_back(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
         """Fail the flagged records, or rewrite them in the ordinary encoding. Say if any was rewritten."""
         changed = False
@@ -146,6 +161,7 @@ class Decoder:
             try:
                 message = fallback.parse(record, self.fields, self._read_lists)
                 if self._known is not None:
+                    self._check_keys(message)
                     unknown_keys.update(
                         (key, flag) for flag in (False, True) for key in fallback.map_of(message, flag)
                     )
@@ -201,7 +217,7 @@ def _shaped(
     batching: Batching | None,
 ) -> Column | Padded:
     """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
-    values, row_splits, step_splits, *padded_for = flat
+    values, row_splits, step_splits, _, *padded_for = flat
     if field.codec:
         values = _through_codec(field, values, row_splits, bad, allowance)
         return values if row_splits is None else unchecked_ragged(values, row_splits)

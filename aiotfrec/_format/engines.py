@@ -22,7 +22,8 @@ _SPLITS = np.dtype(np.int64)
 
 Source: TypeAlias = list[bytes] | list[RecordRefs]
 Key: TypeAlias = tuple[str, bool]  # a name, and whether it is a feature list's
-# Values (a list, for bytes), row splits, step splits; then the `Batching`, if they are padded for one.
+# Values (a list, for bytes), row splits, step splits, a byte a record that is 1 where a nullable feature is
+# missing; then the `Batching`, if they are padded for one.
 Flat: TypeAlias = tuple[Any, ...]
 # The flat columns, or None if a record needs the fallback; and a flag a record, or none if all are 0.
 Outcome: TypeAlias = tuple[list[Flat] | None, bytes]
@@ -47,7 +48,8 @@ class NativeEngine:
         ignored = set(known or ()) - {(field.name, field.is_list) for field in fields}
         slots = [_slot(field) for field in fields]
         slots += [
-            (name.encode(), is_list, 1, Layout.KNOWN, 0, 0, 0, 0, False, None) for name, is_list in ignored
+            (name.encode(), is_list, 1, Layout.KNOWN, 0, 0, 0, 0, False, False, None)
+            for name, is_list in ignored
         ]
         self._schema = kernels.compile_schema(tuple(slots), read_lists, known is not None)
         self._padded = bytes(map(_pads_with_zeros, fields))
@@ -95,4 +97,4 @@ def _slot(field: Field) -> tuple[Any, ...]:
     if fill is not None:
         fill = tuple(fill) if field.dtype == BYTES else fill.astype(field.stored_dtype).tobytes()
     described = field.name.encode(), field.is_list, KINDS.index(field.kind) + 1, field.layout, field.count
-    return *described, field.stored_dtype.itemsize, *field.int_range, field.required, fill
+    return *described, field.stored_dtype.itemsize, *field.int_range, field.required, field.nullable, fill

@@ -69,7 +69,10 @@ def check(message: Any, record: bytes, fields: Sequence[Field], inferred: bool) 
             )
             problem = next(worded, None)
         if problem:
-            raise DecodeError(problem + (_advice(field, steps) if inferred else ""), feature=field.name)
+            raise DecodeError(
+                problem + (advice(field.name, field.is_list, steps, field.kind) if inferred else ""),
+                feature=field.name,
+            )
 
 
 def _mismatch(field: Field, feature: Any) -> str | None:
@@ -90,6 +93,9 @@ def _mismatch(field: Field, feature: Any) -> str | None:
             return (
                 f"expected a multiple of {field.count} values for steps of shape {shape}, found {len(values)}"
             )
+    elif field.nullable and field.layout == Layout.DENSE:
+        if len(values) > 1:
+            return f"expected at most 1 value, found {len(values)}"
     elif (field.count or field.layout == Layout.DENSE) and len(values) != field.count:
         return (
             f"expected {field.count} value{'s' * (field.count != 1)} for shape {shape}, found {len(values)}"
@@ -126,11 +132,12 @@ def _listing(names: Iterable[str]) -> str:
     return ", ".join(map(repr, ordered[:_LISTED_NAMES])) + more
 
 
-def _advice(field: Field, steps: Sequence[Any]) -> str:
-    kinds = {step.WhichOneof("kind") for step in steps} - {None, field.kind}
-    feature = VarLenFeature(KIND_DTYPES[min(kinds, default=field.kind)])
-    argument = "sequence_features" if field.is_list else "features"
+def advice(name: str, is_list: bool, steps: Sequence[Any], guess: str = "bytes_list") -> str:
+    """Say how to declare a feature that the sample was wrong about."""
+    kinds = {step.WhichOneof("kind") for step in steps} - {None, guess}
+    feature = VarLenFeature(KIND_DTYPES[min(kinds, default=guess)])
+    argument = "sequence_features" if is_list else "features"
     return (
         f". The features were inferred from a sample; pass them as {argument}=, "
-        f"with {field.name!r}: {feature!r} (print(aiotfrec.infer_features(files)) shows the others)"
+        f"with {name!r}: {feature!r} (print(aiotfrec.infer_features(files)) shows the others)"
     )

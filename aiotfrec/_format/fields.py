@@ -17,6 +17,7 @@ from .._features import (
     FixedLenSequenceFeature,
     ImageFeature,
     RawFeature,
+    Schema,
     TensorFeature,
     VarLenFeature,
     as_feature,
@@ -48,6 +49,13 @@ class StepsFeature(FeatureBase):
     dtype: Any
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class OptionalFeature(FeatureBase):
+    """One value or none, for a table's nullable column. An empty list counts as none."""
+
+    dtype: Any
+
+
 @dataclass(frozen=True)
 class Field:
     """One wanted feature, in the terms of the decoders."""
@@ -59,6 +67,7 @@ class Field:
     shape: tuple[int, ...] = ()  # of a record or a step
     count: int = 0
     required: bool = False
+    nullable: bool = False  # The decoder also says which records lack it.
     default: Array | None = None  # flat
     pad_value: Any = None  # None: leave the rows ragged
     lengths_key: str | None = None
@@ -94,12 +103,29 @@ class Field:
         return _range_of(self.dtype)
 
 
-def compile_fields(features: FeatureMap | None, sequence_features: FeatureMap | None) -> list[Field]:
-    """Check the features. `sequence_features` is None for Examples, even an empty one means sequences."""
-    fields = []
+def feature_maps(
+    features: FeatureMap | None, sequence_features: FeatureMap | None
+) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
+    """Take a `Schema` apart, and check that each argument is then a dict or None."""
+    if isinstance(features, Schema):
+        if features.sequence_features and sequence_features is not None:
+            raise ValueError("the Schema has sequence features, so sequence_features cannot be given too")
+        sequence_features = features.sequence_features or sequence_features
+        features = features.features
+    if isinstance(sequence_features, Schema):
+        raise ValueError("pass the Schema as features; it supplies the sequence_features too")
     for argument, mapping in (("features", features), ("sequence_features", sequence_features)):
         if mapping is not None and not isinstance(mapping, Mapping):
             raise ValueError(f"{argument} must be a dict from names to features, not {mapping!r}")
+    return features, sequence_features
+
+
+def compile_fields(
+    features: Mapping[str, Any] | None, sequence_features: Mapping[str, Any] | None
+) -> list[Field]:
+    """Check the features. `sequence_features` is None for Examples, even an empty one means sequences."""
+    fields = []
+    for argument, mapping in (("features", features), ("sequence_features", sequence_features)):
         for name, given in (mapping or {}).items():
             if not isinstance(name, str):
                 raise ValueError(f"the names of features must be strings, not {name!r}")
@@ -132,7 +158,12 @@ def _plain_field(name: str, feature: FeatureBase, in_context: bool) -> Field:
     if isinstance(feature, FixedLenFeature):
         dtype, count = _list_dtype(feature), _size(feature.shape, zero_allowed=in_context)
         default = _default(feature.default_value, dtype, count)
-        return Field(name, feature, Layout.DENSE, dtype, feature.shape, count, default is None, default)
+        return Field(
+            name, feature, Layout.DENSE, dtype, feature.shape, count, default is None, default=default
+        )
+    if isinstance(feature, OptionalFeature):
+        default = _default(b"" if feature.dtype == BYTES else 0, feature.dtype, 1)
+        return Field(name, feature, Layout.DENSE, feature.dtype, count=1, nullable=True, default=default)
     if isinstance(feature, FixedLenSequenceFeature):
         if not feature.allow_missing:
             raise ValueError("a FixedLenSequenceFeature in `features` needs allow_missing=True")

@@ -10,7 +10,7 @@ from . import protos
 from .decode import Decoder
 from .engines import Key
 from .fallback import PARSE_ERRORS, USE_RECORDS, map_of
-from .fields import KIND_DTYPES
+from .fields import KIND_DTYPES, OptionalFeature
 from .records import Place, RecordRefs, payloads
 
 _SLICE_RECORDS = 256
@@ -134,6 +134,19 @@ class Inference:
                 schema.sequence_features[name] = FixedLenSequenceFeature(
                     shape, dtype, not everywhere, lengths_key=key if padded else None
                 )
+        return schema
+
+
+class TableInference(Inference):
+    """Infers a table's columns: a feature with at most one value is a plain one, and any other a list."""
+
+    def _schema(self, whole: bool) -> Schema:
+        schema = Schema({}, {})
+        for (name, is_list), seen in sorted(self._seen.items()):
+            kind = VarLenFeature if is_list or max(seen.lengths) > 1 else OptionalFeature
+            (schema.sequence_features if is_list else schema.features)[name] = kind(
+                KIND_DTYPES[seen.kind or "bytes_list"]
+            )
         return schema
 
 

@@ -71,14 +71,16 @@ class PortableEngine:
 
 def _joined(parts: Sequence[Flat], allowance: Allowance) -> Flat:
     """Join one column's groups. They hold lengths, where the result holds splits."""
-    values, *lengths = zip(*parts, strict=True)
+    values, *lengths, flags = zip(*parts, strict=True)
+    missing = None if flags[0] is None else b"".join(flags)
     splits = [None if some[0] is None else splits_of(list(chain.from_iterable(some))) for some in lengths]
     allowance.charge(sum(some.nbytes for some in splits if some is not None))
     if isinstance(values[0], list):
         items = list(chain.from_iterable(values))
         allowance.charge(len(items) * BYTES_OBJECT_BYTES + sum(map(len, items)))
-        return items, *splits
-    return np.concatenate(values, out=allowance.empty(sum(map(len, values)), values[0].dtype)), *splits
+        return items, *splits, missing
+    joined = np.concatenate(values, out=allowance.empty(sum(map(len, values)), values[0].dtype))
+    return joined, *splits, missing
 
 
 def _plain(field: Field, maps: list[Any]) -> Flat:
@@ -87,26 +89,29 @@ def _plain(field: Field, maps: list[Any]) -> Flat:
     rows, lengths = _lists(field, features)
     if field.layout == Layout.RAGGED:
         _expect(not field.count or not any(length % field.count for length in lengths))
-        return _flatten(field, rows, lengths), lengths, None
+        missing = bytes(not feature.WhichOneof("kind") for feature in features) if field.nullable else None
+        return _flatten(field, rows, lengths), lengths, None, missing
+    missing = bytes(not length for length in lengths) if field.nullable else None
     if 0 in lengths:
         for row, feature in enumerate(features):
-            if not lengths[row] and not feature.WhichOneof("kind"):
+            if not lengths[row] and (field.nullable or not feature.WhichOneof("kind")):
                 _expect(field.default is not None)
                 rows[row], lengths[row] = _stored_default(field), field.count
     _expect(lengths.count(1 if field.layout == Layout.RAW else field.count) == len(lengths))
     if field.layout != Layout.RAW:
-        return _flatten(field, rows, lengths), None, None
+        return _flatten(field, rows, lengths), None, None, missing
     values = [row[0] for row in rows]
     _expect(set(map(len, values)) <= {field.count})
-    return np.frombuffer(bytearray().join(values), np.uint8), None, None
+    return np.frombuffer(bytearray().join(values), np.uint8), None, None, None
 
 
 def _steps(field: Field, maps: list[Any]) -> Flat:
     _expect(not field.required or all(field.name in mapping for mapping in maps))
+    missing = bytes(field.name not in mapping for mapping in maps) if field.nullable else None
     steps = [mapping[field.name].feature[:] for mapping in maps]
     rows, lengths = _lists(field, list(chain.from_iterable(steps)))
     _expect(not field.count or lengths.count(field.count) == len(lengths))
-    return _flatten(field, rows, lengths), list(map(len, steps)), lengths
+    return _flatten(field, rows, lengths), list(map(len, steps)), lengths, missing
 
 
 def _lists(field: Field, features: list[Any]) -> tuple[list[Any], list[int]]:

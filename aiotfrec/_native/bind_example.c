@@ -22,11 +22,11 @@ static void destroy_capsule(PyObject *capsule) { free_compiled(PyCapsule_GetPoin
 
 static bool parse_slot(PyObject *fields, tfr_slot *slot, PyObject **fill) {
     PyObject *key;
-    int is_list, kind, layout, required;
+    int is_list, kind, layout, required, nullable;
     Py_ssize_t count, width;
     long long min, max;
-    if (!PyArg_ParseTuple(fields, "SpiinnLLpO", &key, &is_list, &kind, &layout, &count, &width, &min, &max,
-                          &required, fill))
+    if (!PyArg_ParseTuple(fields, "SpiinnLLppO", &key, &is_list, &kind, &layout, &count, &width, &min, &max,
+                          &required, &nullable, fill))
         return false;
     if (kind == TFR_BYTES) width = layout == TFR_RAW ? 1 : (Py_ssize_t)sizeof(tfr_span);
     bool good = kind >= TFR_BYTES && kind <= TFR_INT64 && layout >= TFR_DENSE && layout <= TFR_KNOWN &&
@@ -41,6 +41,7 @@ static bool parse_slot(PyObject *fields, tfr_slot *slot, PyObject **fill) {
         .key = {(const uint8_t *)PyBytes_AsString(key), (size_t)PyBytes_Size(key)},
         .is_list = is_list, .kind = (tfr_kind)kind, .layout = (tfr_layout)layout,
         .count = (size_t)count, .width = (size_t)width, .min = min, .max = max, .required = required,
+        .nullable = nullable,
         .fill = has_fill && kind != TFR_BYTES ? (const uint8_t *)PyBytes_AsString(*fill) : NULL,
     };
     return true;
@@ -114,6 +115,7 @@ static bool new_values(const request *call, const tfr_slot *slot, size_t s, tfr_
 static bool before_locate(const tfr_schema *schema, const request *call, size_t n, tfr_column *columns, output *outs) {
     for (size_t s = 0; s < schema->slot_count; s++) {
         const tfr_slot *slot = &schema->slots[s];
+        if (slot->nullable && !(columns[s].missing = PyMem_Calloc(n + 1, 1))) return PyErr_NoMemory(), false;
         if (tfr_is_deferred(slot)) {
             if (!(columns[s].cells = PyMem_Calloc(n + 1, sizeof(tfr_span)))) return PyErr_NoMemory(), false;
             bool padded = (Py_ssize_t)s < call->padded_count && call->padded[s] && slot->kind != TFR_BYTES;
@@ -161,13 +163,15 @@ static PyObject *bytes_values(const compiled *self, const request *call, size_t 
     return may_take(call, s, 0, content_bytes) ? tfr_bytes_list(spans, count, self->fills[s]) : NULL;
 }
 
-static PyObject *collect(const compiled *self, const request *call, const tfr_column *columns, const output *outs) {
+static PyObject *collect(const compiled *self, const request *call, size_t n, const tfr_column *columns,
+                         const output *outs) {
     PyObject *list = PyList_New((Py_ssize_t)self->schema.slot_count);
     for (size_t s = 0; list && s < self->schema.slot_count; s++) {
         const Py_buffer *views = outs[s].views;
         PyObject *values = outs[s].spans ? bytes_values(self, call, s, outs[s].spans, columns[s].value_count)
                                          : Py_NewRef(or_none(views[VALUES].obj));
-        PyObject *item = Py_BuildValue("NOO", values, or_none(views[ROW_SPLITS].obj), or_none(views[STEP_SPLITS].obj));
+        PyObject *item = Py_BuildValue("NOOy#", values, or_none(views[ROW_SPLITS].obj), or_none(views[STEP_SPLITS].obj),
+                                       (const char *)columns[s].missing, (Py_ssize_t)n);
         if (item) PyList_SetItem(list, (Py_ssize_t)s, item);
         else Py_CLEAR(list);
     }
@@ -185,7 +189,7 @@ static PyObject *decode(const compiled *self, tfr_records *records, const reques
     Py_END_ALLOW_THREADS
     if (!unframed) return tfr_frame_error();
     if (!(all & TFR_NEEDS_FALLBACK) && !fill(&self->schema, call, n, columns, outs, flags, &all)) return NULL;
-    PyObject *result = all & TFR_NEEDS_FALLBACK ? Py_NewRef(Py_None) : collect(self, call, columns, outs);
+    PyObject *result = all & TFR_NEEDS_FALLBACK ? Py_NewRef(Py_None) : collect(self, call, n, columns, outs);
     return Py_BuildValue("Ny#", result, (const char *)flags, (Py_ssize_t)(all ? n : 0));
 }
 
@@ -209,6 +213,7 @@ PyObject *tfr_py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
             PyMem_Free(outs[s].spans);
             PyMem_Free(columns[s].cells);
             PyMem_Free(columns[s].widths);
+            PyMem_Free(columns[s].missing);
         }
         PyMem_Free(columns);
         PyMem_Free(outs);

@@ -40,6 +40,7 @@ PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill);
 
 PyObject *tfr_py_compile_schema(PyObject *module, PyObject *args);
 PyObject *tfr_py_decode(PyObject *module, PyObject *args);
+PyObject *tfr_py_frame_rows(PyObject *module, PyObject *args);
 PyObject *tfr_py_resize(PyObject *module, PyObject *args);
 PyObject *tfr_frame_error(void);
 

@@ -58,13 +58,25 @@ static size_t measure_steps(const tfr_slot *slot, tfr_span list, tfr_column *col
     return total;
 }
 
+static bool accept_missing(const tfr_slot *slot, tfr_column *column, size_t row) {
+    size_t size = slot->count * slot->width;
+    if (slot->required) return false;
+    if (slot->nullable) column->missing[row] = 1;
+    if (tfr_is_deferred(slot)) column->cells[row] = (tfr_span){NULL, 0};
+    else if (slot->layout == TFR_KNOWN) return true;
+    else if (slot->fill) memcpy(column->values + row * size, slot->fill, size);
+    else memset(column->values + row * size, 0, size);
+    return true;
+}
+
 /* Take in a value that is there: a Feature with a kind, or a FeatureList. */
 TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limit, tfr_column *column,
                        size_t row) {
     if (TFR_LIKELY(slot->layout == TFR_DENSE)) {
         uint8_t *out = column->values + row * slot->count * slot->width;
-        return (slot->count == 1 && tfr_read_scalar(slot, value, limit, out)) ||
-               tfr_read_values(slot, value, limit, out, slot->count) == slot->count;
+        if (slot->count == 1 && tfr_read_scalar(slot, value, limit, out)) return true;
+        size_t count = tfr_read_values(slot, value, limit, out, slot->count);
+        return count == slot->count || (count == 0 && slot->nullable && accept_missing(slot, column, row));
     }
     if (slot->layout == TFR_RAW) {
         tfr_span list, raw;
@@ -80,16 +92,6 @@ TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limi
     if (count == TFR_INVALID || (slot->count && count % slot->count)) return false;
     column->value_count += count;
     if (column->widths) column->widths[row] = count;
-    return true;
-}
-
-static bool accept_missing(const tfr_slot *slot, tfr_column *column, size_t row) {
-    size_t size = slot->count * slot->width;
-    if (slot->required) return false;
-    if (tfr_is_deferred(slot)) column->cells[row] = (tfr_span){NULL, 0};
-    else if (slot->layout == TFR_KNOWN) return true;
-    else if (slot->fill) memcpy(column->values + row * size, slot->fill, size);
-    else memset(column->values + row * size, 0, size);
     return true;
 }
 

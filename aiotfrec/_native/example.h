@@ -36,6 +36,7 @@ typedef struct {
     size_t width;        /* bytes of one output value: a tfr_span for bytes, 1 for TFR_RAW */
     int64_t min, max;    /* the integers that fit */
     bool required;
+    bool nullable;       /* its column has `missing`, and an empty list is missing from a TFR_DENSE one */
     const uint8_t *fill; /* the row of a missing TFR_DENSE feature; NULL gives zeros */
 } tfr_slot;
 
@@ -55,6 +56,7 @@ typedef struct {
     size_t *widths;       /* NULL, or n zeros to pad: each row's number of values, then its room */
     int64_t *row_splits;  /* ragged and steps: n + 1 */
     int64_t *step_splits; /* steps: step_count + 1, before tfr_fill */
+    uint8_t *missing;     /* nullable: n zeros, set to 1 for each record that lacks the feature */
     size_t value_count, step_count;
     size_t seen;      /* the last record that had this key, + 1 */
     size_t successor; /* the slot whose key followed this one last time */

@@ -5,8 +5,9 @@ from numpy.typing import NDArray
 
 # Payloads, or (buffers, refs) pairs: a ref is a buffer's index << 32 | a header's offset in it.
 _Records: TypeAlias = Sequence[bytes] | Sequence[tuple[list[memoryview], NDArray[Any]]]
-# Values (a list, for bytes), row splits, step splits; None where the layout has none.
-_Column: TypeAlias = tuple[Any, Any, Any]
+# Values (a list, for bytes), row splits, step splits, and a byte a record that is 1 where a nullable
+# feature is missing; None where the slot has none.
+_Column: TypeAlias = tuple[Any, Any, Any, bytes | None]
 
 crc_routine: str
 
@@ -35,7 +36,7 @@ def payloads(records: _Records, /) -> list[bytes]:
 def compile_schema(
     slots: tuple[tuple[Any, ...], ...], read_lists: bool, flag_unknown_keys: bool, /
 ) -> object:
-    """Compile (key, is_list, kind, layout, count, width, min, max, required, fill) tuples."""
+    """Compile (key, is_list, kind, layout, count, width, min, max, required, nullable, fill) tuples."""
 
 def decode(
     schema: object,
@@ -52,6 +53,12 @@ def decode(
     `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits. Bytes values are
     announced with `reserve(slot, count, content_bytes)`. Either may raise to refuse. Where `padded[slot]`
     is set, zeros make each row as long as the longest of its batch. The splits don't count them.
+    """
+
+def frame_rows(columns: tuple[tuple[Any, ...], ...], offsets: NDArray[Any], /) -> bytes:
+    """Return each row as a framed Example, and fill in the `offsets` of the frames and of their end.
+
+    A column is (key, kind, present, row_splits, values, value_splits), as in encode.h.
     """
 
 def resize(

@@ -100,6 +100,7 @@ static PyMethodDef methods[] = {
     {"payloads", payloads, METH_O, NULL},
     {"compile_schema", tfr_py_compile_schema, METH_VARARGS, NULL},
     {"decode", tfr_py_decode, METH_VARARGS, NULL},
+    {"frame_rows", tfr_py_frame_rows, METH_VARARGS, NULL},
     {"resize", tfr_py_resize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,153 @@
+"""Decoders whose batches are Arrow record batches."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .._buffers import Allowance
+from .._errors import DecodeError
+from .._features import BYTES, FeatureMap, VarLenFeature
+from .._format import fallback
+from .._format.decode import Decoded, Decoder
+from .._format.engines import Empty, Source
+from .._format.fields import Field
+from .._format.padded import Batching
+from .._ragged import Array, Ragged, splits_of, unchecked_ragged
+
+_MAX_OFFSET = (1 << 31) - 1  # of Arrow's plain lists and strings
+
+
+def batch_rows(batch_bytes: int, record_bytes: int, decoder: Decoder | None) -> int:
+    """Return a batch size for tables. Images take far more than their records, so they come in few rows."""
+    return min(max(batch_bytes // record_bytes, 1), 64 if decoder and decoder.slow else 1 << 16)
+
+
+def native_order(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+class ArrowDecoder(Decoder):
+    """Gives record batches. Whatever varies in length is a list, without padding."""
+
+    large = False  # Whether all lists and bytes take Arrow's types with 64-bit offsets.
+    _text: Collection[str] = ()
+
+    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+        return super().decode(source, allowance)
+
+    def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
+        return [pa.record_batch(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]
+
+    def _arrays(self, columns: list[Any]) -> Iterator[tuple[str, Any]]:
+        masks = iter(columns[len(self.fields) :])
+        for field, column in zip(self.fields, columns, strict=False):
+            missing = next(masks) if field.nullable else None
+            yield field.name, self._array(field, column, missing)
+            if field.lengths_key:
+                yield field.lengths_key, self._array(field, column.row_lengths, None)
+
+    def _array(self, field: Field, column: Any, missing: Array | None) -> Any:
+        """Turn a column into plain Arrow values and lists. Only the outermost level has nulls."""
+        rows, validity = len(column), None
+        if missing is not None and missing.any():
+            validity = pa.py_buffer(np.packbits(~missing, bitorder="little"))
+        if isinstance(column, Ragged):
+            values = self._array(field, column.values, None)
+            _check_size(field, 0 if self.large else len(values))
+            kind, width = (pa.large_list, np.int64) if self.large else (pa.list_, np.int32)
+            buffers = [validity, pa.py_buffer(np.ascontiguousarray(column.row_splits, width))]
+            return pa.Array.from_buffers(kind(values.type), rows, buffers, children=[values])
+        if column.ndim > 1:
+            size = column.shape[1]
+            inner = column.reshape(rows * size, *column.shape[2:])
+            if self.large:
+                return self._array(field, unchecked_ragged(inner, np.arange(rows + 1) * size), missing)
+            values = self._array(field, inner, None)
+            return pa.Array.from_buffers(pa.list_(values.type, size), rows, [validity], children=[values])
+        if column.dtype.kind in "iuf":
+            data = pa.py_buffer(np.ascontiguousarray(native_order(column)))
+            return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), rows, [validity, data])
+        if column.dtype != BYTES:
+            return pa.array(native_order(column), mask=missing)
+        if field.codec and field.codec.shape is None:
+            return self._array(field, _ragged_images(column), missing)
+        array = pa.array(column, pa.large_binary(), mask=missing)
+        if self.large:
+            return array
+        _check_size(field, array.buffers()[2].size)
+        return array.cast(pa.binary()).view(pa.string() if field.name in self._text else pa.binary())
+
+
+class TableDecoder(ArrowDecoder):
+    """The decoder of `arrow.read`. A missing list is null, and the columns in `text` are strings.
+
+    A table's columns are fixed before its first row, so a feature that the sample lacked is an error.
+    """
+
+    def __init__(
+        self,
+        features: FeatureMap | None,
+        sequence_features: FeatureMap | None,
+        text: Collection[str],
+        inferred: bool,
+    ) -> None:
+        super().__init__(features, sequence_features, inferred)
+        self._text = text
+        self._keys = {(field.name, field.is_list) for field in self.fields}
+        stored_as_bytes = [field.name for field in self.fields if field.dtype == BYTES and not field.codec]
+        for name in text:
+            if name not in stored_as_bytes and self.fields:
+                raise ValueError(f"text names {name!r}, but the columns of bytes are {stored_as_bytes}")
+        for field in self.fields:
+            if (dtype := field.codec.dtype if field.codec else field.dtype).kind in "cV":
+                raise ValueError(f"feature {field.name!r}: Arrow has no type for {dtype}")
+
+    def schema(self) -> Any:
+        return self.batches(self.decode([], Allowance())[0], [slice(0, 0)])[0].schema
+
+    def _adapt(self, field: Field) -> Field:
+        return replace(field, nullable=True) if isinstance(field.feature, VarLenFeature) else field
+
+    def _check_values(self, columns: list[Any], bad: dict[int, DecodeError]) -> None:
+        for field, column in zip(self.fields, columns, strict=False):
+            if field.name in self._text and not _is_utf8(column):
+                problem = "is not UTF-8; leave it out of `text` to get its bytes"
+                for row in range(len(column)):
+                    if not _is_utf8(column[row : row + 1]):
+                        bad.setdefault(row, DecodeError(problem, feature=field.name))
+
+    def _check_keys(self, message: Any) -> None:
+        for is_list in (False, True):
+            for name, value in sorted(fallback.map_of(message, is_list).items()):
+                steps = value.feature if is_list else [value]
+                if (name, is_list) not in self._keys and any(step.WhichOneof("kind") for step in steps):
+                    advice = fallback.advice(name, is_list, steps)
+                    raise DecodeError(f"has no column in the table{advice}", feature=name)
+
+
+def _is_utf8(column: Any) -> bool:
+    while isinstance(column, Ragged):
+        column = column.values
+    try:
+        b" ".join(column.ravel().tolist()).decode()  # The spaces keep two halves from making a character.
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _check_size(field: Field, size: int) -> None:
+    if size > _MAX_OFFSET:
+        raise ValueError(f"column {field.name!r} is too large for one Arrow array; pass a smaller batch_size")
+
+
+def _ragged_images(images: Array) -> Ragged:
+    """Turn images of different sizes into rows of pixels of channels."""
+    heights, widths, channels = np.array([image.shape for image in images], np.int64).reshape(-1, 3).T
+    values = np.concatenate([np.empty(0, np.uint8), *(image.ravel() for image in images)])
+    pixels = unchecked_ragged(values, splits_of(np.repeat(channels, heights * widths)))
+    return unchecked_ragged(
+        unchecked_ragged(pixels, splits_of(np.repeat(widths, heights))), splits_of(heights)
+    )
