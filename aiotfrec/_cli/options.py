@@ -52,7 +52,6 @@ def command(
         @click.command()
         @click.argument("files", nargs=-1, required=True, metavar=metavar)
         @click.option("--json", "as_json", is_flag=True, help="Write JSON, and nothing else, to stdout.")
-        @(_input_compression if input_compression else lambda run: run)
         @click.option(
             "--storage-option",
             multiple=True,
@@ -78,6 +77,6 @@ def command(
             spec = make_spec(files, compression, storage_option, Limits(max_record_bytes=max_record_bytes))
             return function(spec, **rest)
 
-        return run
+        return _input_compression(run) if input_compression else run
 
     return decorate

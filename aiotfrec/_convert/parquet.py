@@ -31,7 +31,8 @@ class ParquetFiles:
     def __init__(self, storage: BlockingIO, files: Sequence[File], patterns: Sequence[str]) -> None:
         self._storage, self._files = storage, files
         self._partitions = _partitions(files, patterns)
-        self.rows, self.schema = 0, None
+        self.rows = 0
+        self.schema: Any = None
         for file in files:
             with self._open(file) as opened:
                 self.rows += opened.metadata.num_rows
@@ -92,14 +93,10 @@ class ParquetFiles:
 def _partitions(files: Sequence[File], patterns: Sequence[str]) -> dict[str, Any]:
     """Return each partition column, with a value for each file."""
     named = set.intersection(*(set(public(pattern).split("/")) for pattern in patterns))
-    found = [
-        dict(
-            map(unquote, part.split("=", 1))
-            for part in file.path.split("/")[:-1]
-            if "=" in part and part not in named
-        )
-        for file in files
-    ]
+    found = []
+    for file in files:
+        folders = (part.partition("=") for part in file.path.split("/")[:-1] if part not in named)
+        found.append({unquote(name): unquote(text) for name, equals, text in folders if equals})
     columns = {}
     for name in dict.fromkeys(name for pairs in found for name in pairs):
         texts = [None if pairs.get(name) == _NULL_PARTITION else pairs.get(name) for pairs in found]
