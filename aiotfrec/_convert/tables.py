@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,8 @@ def read_examples(
         inference.schema(whole=True),
         text=text,
         storage_options=spec.storage_options,
-        limits=spec.limits,
+        # Writing Parquet is the slow side, so more read-ahead would only take memory.
+        limits=replace(spec.limits, buffer_bytes=spec.limits.buffer_bytes // 2, prefetch=2),
     ) as reader:
         yield Rows(reader.schema, reader, total)
 

@@ -108,7 +108,8 @@ async def check_target(
             f"{target.shown} exists, and may be one of the sources: the last name is TARGET. "
             "If that is what you mean, add --force"
         )
-    if place_of(os.path.dirname(target.path) or ".") in map(place_of, patterns):
+    folders = set(patterns) - {file.path for file in sources}
+    if place_of(os.path.dirname(target.path) or ".") in map(place_of, folders):
         logger.warning("%s is inside SOURCE, so that folder will hold each record twice", target.shown)
 
 
