@@ -4,12 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
-KERNELS := $(addprefix $(NATIVE)/,crc32c.c example.c framing.c resize.c)
+KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c resize.c)
 STRICT := -std=c11 -Wall -Wextra -Werror
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits clean
+.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -59,6 +59,15 @@ bench-trainers: $(VENV)/.peers
 
 bench-limits: $(VENV)/.peers
 	$(RUN) benchmarks/limits.py $(ARGS)
+
+bench-tables: $(VENV)/.peers build/tfx/.installed
+	$(RUN) benchmarks/tables.py --tfx-python build/tfx/bin/python $(ARGS)
+
+# tfx-bsl pins old versions of TensorFlow and pyarrow, so it has an environment of its own.
+build/tfx/.installed:
+	$(PYTHON) -m venv build/tfx
+	build/tfx/bin/python -m pip install -q tfx-bsl
+	touch $@
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info $(NATIVE)/*.so

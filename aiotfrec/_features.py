@@ -1,9 +1,10 @@
 """How callers say what a record holds."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -169,10 +170,28 @@ def as_feature(name: str, feature: Any) -> FeatureBase:
 
 @dataclass(frozen=True)
 class Schema:
-    """What `infer_features` found. `print` it for Python that you can paste and edit."""
+    """The features of a data set. Pass it as `features`, or `print` it for Python to paste and edit."""
 
     features: dict[str, Any]
     sequence_features: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_tfx(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a local schema.pbtxt, as TFX and TensorFlow Data Validation write it.
+
+        A feature that has a shape and is always present is fixed, as is one with a `dense_tensor`
+        representation. Any other is variable. Deprecated features are left out.
+        """
+        from ._tfx import read_tfx_schema  # Declaring features must not cost protobuf's import.
+
+        schema = cls({}, {})
+        for name, dtype, is_list, shape, fill in read_tfx_schema(path):
+            if shape is None:
+                (schema.sequence_features if is_list else schema.features)[name] = VarLenFeature(dtype)
+            else:
+                default = None if fill is None else np.full(shape, np.array(fill, object)).tolist()
+                schema.features[name] = FixedLenFeature(shape, dtype, default)
+        return schema
 
     def __str__(self) -> str:
         kinds = {type(item).__name__ for item in (*self.features.values(), *self.sequence_features.values())}

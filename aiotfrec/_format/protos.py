@@ -1,15 +1,9 @@
-"""The protobuf messages, built at run time in a pool of our own.
-
-TensorFlow registers the same names in the default pool, where two definitions would clash.
-"""
+"""The protobuf messages of Examples and tensors."""
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from .._messages import build_messages
 
-_Field = descriptor_pb2.FieldDescriptorProto
-
-# For each message, its fields as "[repeated|map|oneof] type name number".
 _MESSAGES = {
     "BytesList": ["repeated bytes value 1"],
     "FloatList": ["repeated float value 1"],
@@ -48,44 +42,11 @@ _MESSAGES = {
         "repeated uint64 uint64_val 17",
     ],
 }
-
-
-def _add_field(message: descriptor_pb2.DescriptorProto, declaration: str) -> None:
-    *label, kind, name, number = declaration.split()
-    if label == ["map"]:
-        entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
-        entry.options.map_entry = True
-        _add_field(entry, "string key 1")
-        _add_field(entry, f"{kind} value 2")
-        label, kind = ["repeated"], f"{message.name}.{entry.name}"
-    field = message.field.add(name=name, number=int(number))
-    field.label = _Field.LABEL_REPEATED if label == ["repeated"] else _Field.LABEL_OPTIONAL
-    if kind.islower():
-        field.type = getattr(_Field, f"TYPE_{kind.upper()}")
-    else:
-        field.type, field.type_name = _Field.TYPE_MESSAGE, f".tensorflow.{kind}"
-    if label == ["oneof"]:
-        if not message.oneof_decl:
-            message.oneof_decl.add(name="kind")
-        field.oneof_index = 0
-
-
-def _build_pool() -> descriptor_pool.DescriptorPool:
-    file = descriptor_pb2.FileDescriptorProto(name="aiotfrec.proto", package="tensorflow", syntax="proto3")
-    for name, declarations in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for declaration in declarations:
-            _add_field(message, declaration)
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(file.SerializeToString())
-    return pool
-
-
-_POOL = _build_pool()
+_CLASSES = build_messages(_MESSAGES)
 
 
 def _message(name: str) -> Any:
-    message = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorflow.{name}"))
+    message = _CLASSES[name]
     message.__module__ = __name__  # So that pickle finds the class.
     return message
 

@@ -53,3 +53,16 @@ def test_variable_lengths_become_lists_without_padding(tmp_path):
         aiotfrec.FixedLenSequenceFeature([], "int64", allow_missing=True),
     ):
         assert column(read_tasks(path, {"x": feature}), "x") == rows
+
+
+def test_a_schema_serves_as_features(tmp_path):
+    assert column(read_tasks(make_files(tmp_path, [3]), aiotfrec.Schema(ID))) == [0, 1, 2]
+
+
+def test_unknown_keywords_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="'override_num_block'; did you mean 'override_num_blocks'"):
+        aiotfrec.ray.read_tfrecords(tmp_path, override_num_block=2)
+    with pytest.raises(TypeError, match=r"'shuffle'; the options are .*num_cpus"):
+        aiotfrec.ray.read_tfrecords(tmp_path, shuffle=True)
+    with pytest.raises(TypeError, match="'on_corupt'; did you mean 'on_corrupt'"):
+        aiotfrec.ray.TFRecordDatasource(tmp_path, on_corupt="skip")

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "crc32c.h"
+#include "encode.h"
 #include "example.h"
 #include "framing.h"
 #include "resize.h"
@@ -42,6 +43,7 @@ static tfr_slot make_slot(const char *key, uint8_t first, uint8_t second) {
     slot.is_list = slot.layout == TFR_STEPS;
     slot.count = second % 4;
     slot.required = second & 4 || slot.layout == TFR_RAW;
+    slot.nullable = first & 128;
     slot.fill = second & 8 ? fill : NULL;
     if (slot.layout == TFR_RAW) slot.kind = TFR_BYTES;
     if (slot.kind == TFR_BYTES) slot.width = slot.layout == TFR_RAW ? 1 : sizeof(tfr_span);
@@ -66,6 +68,7 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
     tfr_column columns[SLOTS] = {0};
     uint8_t flags[N] = {0};
     for (size_t s = 0; s < schema.slot_count; s++) {
+        if (slots[s].nullable) columns[s].missing = calloc(N, 1);
         if (tfr_is_deferred(&slots[s])) columns[s].cells = exact(N * sizeof(tfr_span));
         else columns[s].values = exact(N * slots[s].count * slots[s].width);
         if (tfr_is_deferred(&slots[s]) && parameters[2 + 2 * s] & 128) columns[s].widths = calloc(N, sizeof(size_t));
@@ -93,7 +96,7 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
     for (int row = 1; row < N; row++) assert(row == EMPTY_ROW || flags[row] == flags[0]);
     for (int s = 0; s < SLOTS; s++) {
         free(columns[s].values), free(columns[s].cells), free(columns[s].widths);
-        free(columns[s].row_splits), free(columns[s].step_splits);
+        free(columns[s].row_splits), free(columns[s].step_splits), free(columns[s].missing);
     }
 }
 
@@ -109,6 +112,33 @@ static void fuzz_resize(const uint8_t *parameters, tfr_span input) {
     free(out);
 }
 
+/* The input is the values of a column of each kind. The frames must be whole, and fill what was measured. */
+static void fuzz_encode(const uint8_t *parameters, tfr_span input) {
+    enum { N = 3 };
+    int64_t size = (int64_t)input.size, row_splits[SLOTS][N + 1], offsets[N + 1], starts[N];
+    int64_t value_splits[] = {0, 0, size * parameters[1] / 255, size}, counts[SLOTS] = {3, size / 4, size / 8};
+    uint8_t present[SLOTS][N];
+    tfr_table_column columns[SLOTS];
+    for (int s = 0; s < SLOTS; s++) {
+        int64_t *splits = row_splits[s];
+        splits[0] = 0, splits[1] = splits[2] = counts[s] * parameters[2 + s] / 255, splits[3] = counts[s];
+        for (int row = 0; row < N; row++) present[s][row] = parameters[5] >> (s + row) & 1;
+        tfr_span key = {input.data, input.size * parameters[6] / 255};
+        columns[s] = (tfr_table_column){key, (tfr_kind)(1 + s), present[s], splits, input.data, value_splits};
+    }
+    tfr_measure_rows(columns, SLOTS, N, offsets);
+    size_t total = (size_t)offsets[N], position = 0, count = 0;
+    uint8_t *out = exact(total), flags[N] = {0};
+    tfr_frame_rows(columns, SLOTS, N, offsets, out);
+    tfr_status status = tfr_scan((tfr_span){out, total}, &position, UINT64_MAX, true, starts, N, &count);
+    assert(status == TFR_OK && count == N);
+    tfr_span records[N];
+    for (int row = 0; row < N; row++) tfr_payload_at((tfr_span){out, total}, (size_t)starts[row], &records[row]);
+    uint32_t table[1] = {0};
+    assert(tfr_locate(&(tfr_schema){.table = table, .table_size = 1}, records, N, NULL, flags) == 0);
+    free(out);
+}
+
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
     tfr_crc32c_init();
@@ -118,6 +148,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < PARAMETERS) return 0;
     tfr_span input = {data + PARAMETERS, size - PARAMETERS};
-    (data[0] % 4 == 0 ? fuzz_framing : data[0] % 4 == 1 ? fuzz_resize : fuzz_example)(data, input);
+    if (data[0] % 4 == 1) (data[0] & 4 ? fuzz_encode : fuzz_resize)(data, input);
+    else (data[0] % 4 == 0 ? fuzz_framing : fuzz_example)(data, input);
     return 0;
 }

@@ -1,0 +1,109 @@
+"""Tables with pandas, Polars, DuckDB and TensorFlow, and the public files of TFX."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import aiotfrec
+import aiotfrec.arrow
+from aiotfrec import FixedLenFeature, Schema, VarLenFeature
+
+from support import python
+
+COLUMNS = {"n": [1, None, 3], "s": ["a", "é" * 20, None], "v": [[0.5, 1.5], None, []]}
+
+
+def round_trip(tmp_path, table, text=()):
+    return aiotfrec.arrow.read(aiotfrec.arrow.write(tmp_path / "t", table), text=text).read_all().to_pydict()
+
+
+def test_each_library_reads_the_penguins_in_one_line(shared, need, tf):
+    polars, duckdb, _ = map(need.module, ("polars", "duckdb", "pandas"))
+    (path,) = (shared / "real/tfx/penguin/Split-train").iterdir()
+    examples = map(
+        tf.train.Example.FromString, tf.data.TFRecordDataset(str(path), "GZIP").as_numpy_iterator()
+    )
+    species = [example.features.feature["species"].int64_list.value[0] for example in examples]
+    assert set(species) == {0, 1, 2}
+    assert aiotfrec.arrow.read(path).read_pandas()["species"].tolist() == species
+    assert polars.DataFrame(aiotfrec.arrow.read(path))["species"].to_list() == species
+    assert duckdb.from_arrow(aiotfrec.arrow.read(path)).select("species").fetchall() == list(zip(species))
+
+
+@pytest.mark.parametrize(
+    ("name", "feature", "expected"),
+    [
+        ("penguin", "species", FixedLenFeature([1], "int64")),
+        ("transform", "company_xf", FixedLenFeature([1], "int64")),
+        ("tfrecord_sequence", "s", VarLenFeature("bytes")),
+    ],
+)
+def test_the_schemas_of_tfx_load_and_fit_their_data(shared, name, feature, expected):
+    folder = shared / "real/tfx" / name
+    schema = Schema.from_tfx(folder / "schema.pbtxt")
+    features = schema.features | schema.sequence_features
+    assert features[feature] == expected
+    table = aiotfrec.arrow.read(folder / "Split-eval", schema).read_all()
+    assert table.column_names == list(features) and table[feature].null_count < table.num_rows
+    assert table.num_rows == sum(map(len, aiotfrec.records(folder / "Split-eval")))
+
+
+def test_our_enums_are_those_of_tensorflow_metadata(need, tmp_path):
+    messages = need.module("tensorflow_metadata.proto.v0.schema_pb2")
+    schema = messages.Schema()
+    for name, stage in messages.LifecycleStage.items():
+        schema.feature.add(name=name, type=messages.INT, lifecycle_stage=stage).int_domain.min = -5
+    (tmp_path / "schema.pbtxt").write_text(str(schema))
+    assert set(Schema.from_tfx(tmp_path / "schema.pbtxt").features) == {"UNKNOWN_STAGE", "BETA", "PRODUCTION"}
+
+
+def test_tensorflow_reads_what_was_written(tmp_path, tf):
+    paths = aiotfrec.arrow.write(tmp_path / "t", pa.table(COLUMNS), num_shards=2, compression="gzip")
+    features = {
+        "n": tf.io.FixedLenFeature([], tf.int64, -1),
+        "s": tf.io.FixedLenFeature([], tf.string, "none"),
+        "v": tf.io.RaggedFeature(tf.float32),
+    }
+    batch = tf.io.parse_example(next(iter(tf.data.TFRecordDataset(paths, "GZIP").batch(9))), features)
+    assert batch["n"].numpy().tolist() == [1, -1, 3]
+    assert batch["s"].numpy().tolist() == [b"a", "é".encode() * 20, b"none"]
+    assert batch["v"].to_list() == [[0.5, 1.5], [], []]
+
+
+def test_writing_from_pandas(tmp_path, need):
+    frame = need.module("pandas").DataFrame(COLUMNS).astype({"n": "Int64"})
+    assert round_trip(tmp_path, frame, "s") == COLUMNS
+    assert round_trip(tmp_path, frame.astype({"s": "category"}), "s") == COLUMNS
+    assert round_trip(tmp_path, frame[["n"]].assign(x=[0.5, np.nan, 2]).iloc[[1, 2, 0]]) == {
+        "n": [None, 3, 1],
+        "x": [None, 2, 0.5],
+    }
+    for labels in (range(3), [5, 1, 2]):
+        named = frame[["n"]].set_axis(labels).rename_axis("id")
+        assert round_trip(tmp_path, named) == {"id": list(labels), "n": COLUMNS["n"]}
+    assert round_trip(tmp_path, frame[["n"]].set_axis(list("abc")))["__index_level_0__"] == [b"a", b"b", b"c"]
+
+
+def test_writing_from_polars(tmp_path, need):
+    polars = need.module("polars")
+    frame = polars.DataFrame(COLUMNS).with_columns(nothing=None)
+    assert round_trip(tmp_path, frame, "s") == COLUMNS
+    assert round_trip(tmp_path, frame.cast({"s": polars.Categorical}), "s") == COLUMNS
+    words = polars.DataFrame({"w": [["x"], ["a", "b" * 20], None]})[1:]
+    for kind in (polars.String, polars.Categorical):
+        assert round_trip(tmp_path, words.cast(polars.List(kind)), "w") == {"w": [["a", "b" * 20], None]}
+
+
+def test_writing_from_duckdb(tmp_path, need):
+    duckdb = need.module("duckdb")
+    assert round_trip(tmp_path, duckdb.from_arrow(pa.table(COLUMNS)), "s") == COLUMNS
+    with pytest.raises(TypeError, match=r"column 'price'.*decimal"):
+        round_trip(tmp_path, duckdb.sql("select 1.5 as price"))
+
+
+def test_a_program_exits_after_a_query_that_stopped_early(tmp_path, need):
+    need.module("duckdb")
+    (path,) = aiotfrec.arrow.write(tmp_path / "t", pa.table({"n": range(100_000)}))
+    reader = f"aiotfrec.arrow.read({path!r}, batch_size=100)"
+    code = f"import aiotfrec.arrow, duckdb; print(duckdb.from_arrow({reader}).limit(1).fetchall())"
+    assert python("-c", code).stdout == "[(0,)]\n"
