@@ -13,7 +13,7 @@ from .fallback import PARSE_ERRORS, USE_RECORDS, map_of
 from .fields import KIND_DTYPES, OptionalFeature
 from .records import Place, RecordRefs, payloads
 
-_SLICE_RECORDS = 256
+_FIRST_SLICE_RECORDS, _SLICE_RECORDS = 8, 256  # Python looks at all of the first slice.
 
 
 def as_example(record: bytes) -> Any:
@@ -57,11 +57,12 @@ class Inference:
         self._seen: dict[Key, _Seen] = {}
         self._records = 0  # that were looked at, which is all that could change the result
         self._first: Place | None = None
-        self._guess: tuple[Schema, Decoder] | None = None
+        self._guess: tuple[int, Decoder] | None = None  # with the `_records` that it was made from
 
     def add(self, rows: RecordRefs) -> None:
-        for start in range(0, len(rows), _SLICE_RECORDS):
-            part = rows[start : start + _SLICE_RECORDS]
+        while len(rows):
+            size = _SLICE_RECORDS if self._records else _FIRST_SLICE_RECORDS
+            part, rows = rows[:size], rows[size:]
             records = payloads([part])
             self._first = self._first or part.place(0)
             for index in self._worth_a_look(records):
@@ -86,9 +87,8 @@ class Inference:
         """Let the C decoder pass over the records that agree with the guess so far."""
         if backend != "native" or not self._records or any(is_list for _, is_list in self._seen):
             return list(range(len(records)))
-        schema = self._schema(False)
-        if not self._guess or self._guess[0] != schema:
-            self._guess = schema, Decoder(schema.features, inferred=True)
+        if not self._guess or self._guess[0] != self._records:
+            self._guess = self._records, Decoder(self._schema(False).features, inferred=True)
         untyped = any(seen.kind is None for seen in self._seen.values())  # Bytes would agree with those.
         flags = b"\1" * len(records) if untyped else self._guess[1].flags(records)
         return [index for index, flag in enumerate(flags) if flag]
