@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import os
+import threading
 import time
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from ._format.encode import as_payload
 from ._format.frames import frame
+from ._format.rows import RowEncoder, row_count
 from ._options import MIB
-from ._storage.batched_calls import on_thread
 from ._storage.files import public
 from ._storage.listing import PathLike
 from ._storage.outputs import Destination
@@ -59,13 +60,16 @@ class TFRecordWriter:
     """Writes one file, which appears under its name only when it is closed without an error.
 
     `path` may be a URL, with `storage_options` for its fsspec file system.
-    `compression` is "none", "gzip", "zlib", or "auto" to go by the suffix (.gz, .zz, .zlib).
+    `compression` is "none", "gzip", "zlib", or "auto" to go by the suffix (.gz, .zz, .zlib, .deflate).
+    Threads may share it: each `write` either raises, or puts its record in the file.
     """
 
     def __init__(
         self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self.path = _path(path)
+        self._encoder = RowEncoder(public(self.path))
+        self._lock = threading.RLock()  # Reentrant, since a signal handler may close the writer.
         self._file: _OneFile | None = _OneFile(self.path, compression, storage_options)
         try:
             self._open()
@@ -75,18 +79,21 @@ class TFRecordWriter:
 
     def write(self, record: Any) -> None:
         """Add bytes, a protobuf message, or a mapping for `encode_example`."""
-        self._open().add(frame(as_payload(record)))
+        with self._lock:
+            self._open().add(frame(self._encoder.encode(record)))
 
     def flush(self) -> None:
         """Hand what was written to the system, or to the upload's next part. The file still has no name."""
-        self._open().flush()
+        with self._lock:
+            self._open().flush()
 
     def close(self) -> None:
-        try:
-            if self._file:
-                self._file.complete()
-        finally:
-            self._discard()
+        with self._lock:
+            try:
+                if self._file:
+                    self._file.complete()
+            finally:
+                self._discard()
 
     def __enter__(self) -> Self:
         return self
@@ -103,39 +110,49 @@ class TFRecordWriter:
         return self._file.get()
 
     def _discard(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.discard()
+        with self._lock:
+            file, self._file = self._file, None
+            if file:
+                file.discard()
 
 
 class _WritingThread:
     """Collects payloads on the caller's loop, and passes them to `sink`, in order, on one thread."""
 
-    def __init__(self, sink: Callable[[list[bytes]], None], destination: Destination) -> None:
-        self._sink, self._destination = sink, destination
+    def __init__(
+        self, encoder: RowEncoder, sink: Callable[[list[bytes]], None], destination: Destination
+    ) -> None:
+        self._encoder, self._sink, self._destination = encoder, sink, destination
         self._failures: list[Exception] = []
         self._pool = DaemonPool("write", 1)
         self._shut_down = weakref.finalize(self, self._pool.shutdown)
         self._payloads: list[bytes] = []
         self._size = 0
         self._turn_ends = 0.0
+        self._lock = threading.RLock()  # The tasks may be on the loops of several threads.
+        self._closed = False
 
     async def add(self, record: Any) -> None:
-        self._payloads.append(as_payload(record))  # Now, since the caller may reuse its arrays.
-        self._size += len(self._payloads[-1]) + 64
-        if self._size >= _BATCH_BYTES:
-            await self.then(lambda: None)
+        with self._lock:
+            self._check_open()
+            self._payloads.append(self._encoder.encode(record))  # Now, as the caller may reuse its arrays.
+            self._size += len(self._payloads[-1]) + 64
+            written = self.then(lambda: None) if self._size >= _BATCH_BYTES else None
+        if written:
+            await written
         elif time.monotonic() > self._turn_ends:
             running_loop()
             await asyncio.sleep(0)
             self._turn_ends = time.monotonic() + _TURN_SECONDS
 
-    async def then(self, function: Callable[[], T]) -> T:
-        """Write what was collected, then call `function`. Cancelling only ends the wait."""
-        payloads, self._payloads, self._size = self._payloads, [], 0
-        sink, failures, loop = self._sink, self._failures, running_loop()
+    def then(self, function: Callable[[], T], last: bool = False) -> asyncio.Future[T]:
+        """Write what was collected, then call `function`. Cancelling only ends the wait.
 
-        def run() -> T:
+        The call is queued at once, so a task that stops the thread cannot get ahead of it.
+        """
+        sink, failures = self._sink, self._failures
+
+        def run(payloads: list[bytes]) -> T:
             if failures:  # Records were lost with it, so the file must not be completed.
                 raise failures[0]
             try:
@@ -145,18 +162,26 @@ class _WritingThread:
                 raise
             return function()
 
-        task = asyncio.ensure_future(on_thread(self._pool, run), loop=loop)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody may be left to look.
-        return await asyncio.shield(task)
+        with self._lock:
+            self._check_open()
+            done = self._pool.submit(run, self._payloads)
+            self._payloads, self._size, self._closed = [], 0, last
+        return asyncio.shield(done)
 
     async def stop(self, last: Callable[[], object]) -> None:
         """Drop what was collected, call `last` for certain, and end the thread."""
+        with self._lock:
+            self._payloads, self._closed = [], True
         self._destination.interrupt()
         self._pool.post(last)
         idle = self._pool.submit(int)
         self._shut_down()
         await idle
         self._pool.join(time.monotonic() + 0.05)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"the writer of {self._encoder.place} is closed")
 
 
 def _add_payloads(file: _OneFile, payloads: list[bytes]) -> None:
@@ -166,20 +191,24 @@ def _add_payloads(file: _OneFile, payloads: list[bytes]) -> None:
 
 
 class AsyncTFRecordWriter:
-    """`TFRecordWriter`, awaited. It checksums, compresses and writes on a thread."""
+    """`TFRecordWriter`, awaited. It checksums, compresses and writes on a thread. Tasks may share it."""
 
     def __init__(
         self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self.path = _path(path)
         self._file = file = _OneFile(self.path, compression, storage_options)
-        self._thread: _WritingThread | None = _WritingThread(partial(_add_payloads, file), file.destination)
+        self._thread = _WritingThread(
+            RowEncoder(public(self.path)), partial(_add_payloads, file), file.destination
+        )
+        self._ending = threading.Lock()  # The first to end the writer takes it, for good.
+        self._ended: Future[None] = Future()
 
     async def write(self, record: Any) -> None:
-        await self._open().add(record)
+        await self._thread.add(record)
 
     async def flush(self) -> None:
-        await self._open().then(lambda: self._file.get().flush())
+        await self._thread.then(lambda: self._file.get().flush())
 
     async def close(self) -> None:
         await self._end(self._file.complete)
@@ -188,7 +217,7 @@ class AsyncTFRecordWriter:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._open().then(self._file.get)
+            await self._thread.then(self._file.get)
         except BaseException:
             await self._end(None)
             raise
@@ -197,28 +226,18 @@ class AsyncTFRecordWriter:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await (self.close() if kind is None else self._end(None))
 
-    def _open(self) -> _WritingThread:
-        if self._thread is None:
-            raise ValueError(f"the writer of {public(self.path)} is closed")
-        return self._thread
-
     async def _end(self, complete: Callable[[], None] | None) -> None:
-        thread, self._thread = self._thread, None
-        if thread:
+        if not self._ending.acquire(blocking=False):
+            # A second `close` must not return before the file is there.
+            return await asyncio.shield(asyncio.wrap_future(self._ended))
+        try:
+            if complete:
+                await self._thread.then(complete, last=True)
+        finally:
             try:
-                if complete:
-                    await thread.then(complete)
+                await self._thread.stop(self._file.discard)
             finally:
-                await thread.stop(self._file.discard)
-
-
-def _row_count(rows: Any) -> int | None:
-    if isinstance(rows, Mapping | bytes | str):
-        raise TypeError(f"rows must be an iterable of records, not one {type(rows).__name__}")
-    try:
-        return len(rows) if isinstance(rows, Sized) else None
-    except TypeError:  # A progress bar around a generator, say.
-        return None
+                self._ended.set_result(None)
 
 
 @contextlib.contextmanager
@@ -263,14 +282,14 @@ def write_shards(
     """
     with open_shards(
         prefix,
-        count=_row_count(rows),
+        count=row_count(rows),
         num_shards=num_shards,
         max_bytes=max_bytes,
         index=index,
         compression=compression,
         storage_options=storage_options,
     ) as shards:
-        shards.add(map(as_payload, rows))
+        shards.add(map(RowEncoder(public(_path(prefix)), rows).encode, rows))
         return shards.close()
 
 
@@ -286,8 +305,8 @@ async def awrite_shards(
 ) -> list[str]:
     """`write_shards`, awaited. `rows` may also be an async iterable."""
     destination = destination_of(_path(prefix), storage_options)
-    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, _row_count(rows))
-    thread = _WritingThread(shards.add, destination)
+    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, row_count(rows))
+    thread = _WritingThread(RowEncoder(public(_path(prefix)), rows), shards.add, destination)
     try:
         async for row in rows if isinstance(rows, AsyncIterable) else _each(rows):
             await thread.add(row)

@@ -1,5 +1,6 @@
 """From Python and numpy values to serialized Examples."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from . import protos
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _MESSAGE_KINDS = {"BytesList": "bytes_list", "FloatList": "float_list", "Int64List": "int64_list"}
+_MISSING_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}  # By name, so as not to import pandas.
+_INTEGER_TYPE = re.compile(r"u?int\d+(\[pyarrow\])?", re.IGNORECASE)
 
 
 def encode_example(mapping: Mapping[str, Any]) -> bytes:
@@ -17,42 +20,46 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
 
     A value is a number, bool, bytes or str, an array or nested list of them (which is
     flattened), or a `Feature`. Text is stored as UTF-8, bools as integers, and floats as
-    float32. `None` and an untyped empty list give a feature with no kind, which reads as missing.
+    float32. `None` and an untyped empty list give a feature with no kind, which reads as missing;
+    so do pandas' `NA` and `NaT`, and `numpy.ma.masked`. A float too large for float32 is a
+    `ValueError`, as is an array with masked values, or with nulls among integers.
     """
+    return serialized(build_example(mapping))
+
+
+def build_example(mapping: Mapping[str, Any]) -> Any:
     example = protos.Example()
     _fill_features(example.features, mapping)
-    return _serialized(example)
+    return example
 
 
 def encode_sequence_example(
     context: Mapping[str, Any] | None, sequences: Mapping[str, Iterable[Any]]
 ) -> bytes:
-    """Serialize a `SequenceExample`. Each sequence is a list or array of steps, taken as values are."""
+    """Serialize a `SequenceExample`. Each sequence is a list or array of steps, taken as values are.
+
+    The steps of a table, such as a DataFrame, are its rows.
+    """
     example = protos.SequenceExample()
     _fill_features(example.context, context or {})
     for name, steps in _items(sequences):
         steps = steps.feature if _message_name(steps) == "FeatureList" else steps
-        if isinstance(steps, (str, *_BYTES_LIKE)) or not isinstance(steps, Iterable):
+        steps = _as_array(name, steps) if is_table(steps) else steps
+        if isinstance(steps, (str, Mapping, *_BYTES_LIKE)) or not isinstance(steps, Iterable):
             raise TypeError(f"sequence {name!r} must be a list or array of steps, not {type(steps).__name__}")
         features = example.feature_lists.feature_list[name].feature
         for step in steps:
             _fill(features.add(), name, step)
         _unify(name, features)
-    return _serialized(example)
+    return serialized(example)
 
 
-def as_payload(record: Any) -> bytes:
-    """Serialize what a writer was given: bytes, a protobuf message or a mapping."""
-    if isinstance(record, _BYTES_LIKE):
-        return bytes(record)
-    if isinstance(record, Mapping):
-        return encode_example(record)
-    if hasattr(record, "SerializeToString"):
-        return _serialized(record)
-    raise TypeError(f"a record must be bytes, a protobuf message or a mapping, not {type(record).__name__}")
+def is_table(value: Any) -> bool:
+    """Say whether this is a table of pandas, Polars or Arrow. Iterating over one does not give its rows."""
+    return hasattr(type(value), "columns") and hasattr(value, "__array__")
 
 
-def _serialized(message: Any) -> bytes:
+def serialized(message: Any) -> bytes:
     data: bytes = message.SerializeToString(deterministic=True)
     return data
 
@@ -83,17 +90,46 @@ def _fill(feature: Any, name: str, value: Any) -> None:
         feature.MergeFromString(value.SerializeToString())
     elif message in _MESSAGE_KINDS:
         getattr(feature, _MESSAGE_KINDS[message]).MergeFromString(value.SerializeToString())
+    elif type(value).__name__ in _MISSING_TYPES:
+        return
     elif hasattr(value, "__array__") and not isinstance(value, bytes | str):
-        _fill_from_array(feature, name, np.asarray(value))
-    elif value is not None:
-        _fill_from_items(feature, name, _flattened(value))
+        _fill_from_array(feature, name, _as_array(name, value))
+    else:
+        _fill_from_items(feature, name, _flattened(name, value))
+
+
+def _as_array(name: str, value: Any) -> Array:
+    """`np.asarray`, except where that would put numbers in the place of missing values."""
+    if type(value) is np.ndarray:
+        return value
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:  # A tensor on a GPU, say, or with a gradient.
+        error.add_note(f"This is the value of feature {name!r}.")
+        raise
+    if isinstance(value, np.generic):
+        return array
+    # pandas, Polars and Arrow turn integers into floats, to have NaN for the nulls.
+    has_nulls = array.dtype.kind == "f" and _INTEGER_TYPE.fullmatch(
+        str(getattr(value, "dtype", getattr(value, "type", "")))
+    )
+    if has_nulls or (isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)):
+        raise ValueError(f"feature {name!r}: an Example cannot hold masked or null values; fill or drop them")
+    return array
 
 
 def _fill_from_array(feature: Any, name: str, array: Array) -> None:
     if array.dtype.kind == "f":
         feature.float_list.SetInParent()
-        with np.errstate(over="ignore"):
-            packed = array.astype("<f4").tobytes()
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                packed = array.astype("<f4").tobytes()
+        except FloatingPointError:
+            worst = max(array[np.isfinite(array)], key=abs)
+            raise ValueError(
+                f"feature {name!r}: {worst} does not fit float32, the only float that an Example holds; "
+                "store `array.tobytes()`, and read it with a RawFeature"
+            ) from None
         # Packed floats are laid out as one bytes value is, and this way keeps every bit.
         feature.float_list.MergeFromString(protos.BytesList(value=[packed]).SerializeToString())
     elif array.dtype.kind in "biu":
@@ -101,25 +137,25 @@ def _fill_from_array(feature: Any, name: str, array: Array) -> None:
         feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())  # uint64 keeps its bits.
     elif array.dtype.kind in "OSUT":
         feature.bytes_list.SetInParent()
-        _fill_from_items(feature, name, _flattened(array.ravel().tolist()))
+        _fill_from_items(feature, name, _flattened(name, array.ravel().tolist()))
     else:
         raise TypeError(f"feature {name!r}: an Example cannot hold {array.dtype}; store `array.tobytes()`")
 
 
-def _flattened(value: Any) -> list[Any]:
+def _flattened(name: str, value: Any) -> list[Any]:
     if isinstance(value, (int, float, str, *_BYTES_LIKE)):
         return [value]
     if hasattr(value, "__array__"):
-        array = np.asarray(value)
+        array = _as_array(name, value)
         if array.dtype.kind in "biuf":
             items: list[Any] = (array.astype(np.int64) if array.dtype.kind == "u" else array).ravel().tolist()
             return items
-        return _flattened(array.ravel().tolist()) if array.dtype.kind in "OSUT" else [value]
+        return _flattened(name, array.ravel().tolist()) if array.dtype.kind in "OSUT" else [value]
     if not isinstance(value, list | tuple | range | Ragged):
         return [value]
     if set(map(type, value)) <= {int, float, bytes}:
         return list(value)
-    return [item for part in value for item in _flattened(part)]
+    return [item for part in value for item in _flattened(name, part)]
 
 
 def _fill_from_items(feature: Any, name: str, items: list[Any]) -> None:

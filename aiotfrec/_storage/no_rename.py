@@ -9,10 +9,11 @@ import contextlib
 import errno
 import functools
 import os
+import tempfile
 from typing import IO
 
 from .._format.frames import HEADER_BYTES, header_length
-from .outputs import Ranges, unfinished_name
+from .outputs import Ranges, errors_name, unfinished_name
 
 _NO_RENAME = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM}
 _PIECE_BYTES = 120 << 10  # FUSE passes this much on in one request, so a kill cannot split it.
@@ -50,36 +51,33 @@ class SpooledFile:
     def __init__(self, path: str, spool: IO[bytes]) -> None:
         self._path, self._spool = path, spool
         self._start, self._size = spool.tell(), 0
-        self._published = False
 
     def write(self, data: bytes | bytearray) -> None:
-        self._size += self._spool.write(data)
+        with errors_name(tempfile.gettempdir()):
+            self._size += self._spool.write(data)
 
     def finish(self, durable: bool = True) -> None:
-        self._spool.flush()
+        with errors_name(tempfile.gettempdir()):
+            self._spool.flush()
 
-    def publish(self, path: str | None = None, sample: Ranges = ()) -> list[bytes]:
-        if path:
-            self._path = os.path.join(os.path.dirname(self._path), os.path.basename(path))
+    def rename(self, path: str) -> None:
+        self._path = os.path.join(os.path.dirname(self._path), os.path.basename(path))
+
+    def publish(self, sample: Ranges = ()) -> list[bytes]:
         is_new = not os.path.exists(self._path)
         try:
             with open(self._path, "wb", buffering=0) as file:
-                self._published = is_new
                 self._copy_to(file.fileno())
         except BaseException as error:
-            self.retract()
+            if is_new:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path)
             if isinstance(error, OSError):
                 error.filename = self._path
             if isinstance(error, PermissionError) and not is_new:
                 error.add_note("The file exists. Mountpoint for S3 replaces one only with --allow-overwrite.")
             raise
-        self._published = True
         return [self._read(offset, size) for offset, size in sample]
-
-    def retract(self) -> None:
-        if self._published:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
 
     def discard(self) -> None:
         """The content goes when the spool is closed."""

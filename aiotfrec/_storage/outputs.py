@@ -1,12 +1,14 @@
 """What the writers know of the place that they write to. Everything there blocks."""
 
+import contextlib
 import os
-from collections.abc import Sequence
-from typing import IO, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from .names import UNFINISHED_SUFFIX
 
 Ranges = Sequence[tuple[int, int]]  # offsets and sizes
+Step = tuple[str, str | None]  # a path, and the backup to move there, or None to delete the file
 
 
 class Output(Protocol):
@@ -17,11 +19,11 @@ class Output(Protocol):
     def finish(self, durable: bool = True) -> None:
         """End the file, and let go of its buffers and descriptor."""
 
-    def publish(self, path: str | None = None, sample: Ranges = ()) -> list[bytes]:
-        """Give the file its name, or another in the same folder. Return its bytes at `sample`."""
+    def rename(self, path: str) -> None:
+        """Choose the name to publish under, in the same folder, while any older file still has it."""
 
-    def retract(self) -> None:
-        """Try to undo `publish`, because the other shards of the set will not follow."""
+    def publish(self, sample: Ranges = ()) -> list[bytes]:
+        """Give the file its name. Return its bytes at `sample`."""
 
     def discard(self) -> None:
         """Drop the file, unless it was published. Never raises."""
@@ -40,15 +42,27 @@ class Destination(Protocol):
 
     def remove(self, path: str) -> None: ...
 
+    def back_up(self, path: str, backup: str) -> bool:
+        """Link or copy a file to `backup`, or failing that move it. Return False if none can be done."""
+
+    def clean_up(self, steps: Sequence[Step]) -> bool:
+        """Take the steps up to the first that fails, and say whether none did. A missing file is no failure.
+
+        It also works after `interrupt`.
+        """
+
+    def locate(self, path: str) -> str:
+        """Return `path`, made absolute if the working directory has changed since the start."""
+
     def make_folder(self) -> None: ...
 
     def names(self) -> list[str]: ...
 
-    def temporary_file(self) -> IO[bytes]:
-        """Open a file with no name, to write and then read."""
+    def temporary_folder(self) -> str:
+        """Return a local folder for scratch files."""
 
     def interrupt(self) -> None:
-        """From any thread, end the waits for a server. Only discarding works afterwards."""
+        """From any thread, end the waits for a server. Only discarding and `clean_up` work afterwards."""
 
     def close(self) -> None: ...
 
@@ -56,6 +70,22 @@ class Destination(Protocol):
 def unfinished_name(name: str) -> str:
     """Return a new hidden name, which readers pass over, for the file that will become `name`."""
     return f".{name[:40]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}"
+
+
+def backup_path(path: str) -> str:
+    """Return a new hidden path beside `path`. It keeps the end of the name, where a shard's number is."""
+    name = os.path.basename(path)
+    return f"{path.removesuffix(name)}.{name[-48:]}.{os.urandom(6).hex()}.old{UNFINISHED_SUFFIX}"
+
+
+@contextlib.contextmanager
+def errors_name(path: str) -> Iterator[None]:
+    """Put `path` in the errors of calls on a descriptor, such as a full disk's, which name no file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
 
 
 def write_small(destination: Destination, path: str, data: bytes) -> None:

@@ -22,10 +22,13 @@ from .outputs import Destination, Output, write_small
 from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
+_OTHER_COMPRESSIONS = (".br", ".bz2", ".lz4", ".lzo", ".snappy", ".sz", ".xz", ".zip", ".zst", ".zstd")
 
 
 def writing_compression(path: str, compression: str) -> str:
     name = compression_name(compression)
+    if name == "auto" and path.lower().endswith(_OTHER_COMPRESSIONS):
+        logger.warning("%s is written uncompressed; the suffixes that compress are .gz and .zz", public(path))
     return names.compression_of_suffix(path) if name == "auto" else name
 
 
@@ -103,16 +106,17 @@ class RecordFile:
         self._deflater = self._indexer = None
         self._forgotten.detach()  # It would keep the deflater's memory; whoever finishes also publishes.
 
-    def publish(self, path: str | None = None) -> None:
-        sidecar, size = (path or self._path) + SIDECAR_SUFFIX, self._stored_bytes
+    def rename(self, path: str) -> None:
+        self._path = path
+        self._file.rename(path)
+
+    def publish(self) -> None:
+        sidecar, size = self._path + SIDECAR_SUFFIX, self._stored_bytes
         with contextlib.suppress(OSError):  # It describes the file that is about to be replaced.
             self._destination.remove(sidecar)
-        sample = self._file.publish(path, sample_ranges(size) if self._index else ())
+        sample = self._file.publish(sample_ranges(size) if self._index else ())
         if self._index:
             write_small(self._destination, sidecar, self._index.to_bytes(size, sample_digest(sample)))
-
-    def retract(self) -> None:
-        self._file.retract()
 
     def discard(self) -> None:
         self._forgotten.detach()

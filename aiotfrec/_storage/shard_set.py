@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
-from typing import IO, TypeAlias
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import logger
 from .._format.frames import frame
 from .._options import MIB, whole_number
 from . import names
 from .files import public
-from .outputs import Destination
+from .outputs import Destination, errors_name
+from .publish import publish_set
 from .record_file import RecordFile, writing_compression
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
@@ -26,6 +27,7 @@ class ShardSet:
     """Writes records as numbered shards, which keep their order when read by name.
 
     `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left.
+    After an error in adding, it cannot be closed.
     """
 
     def __init__(
@@ -52,18 +54,20 @@ class ShardSet:
         self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
         self._destination, self._rows, self._added = destination, rows, 0
         self._files: list[RecordFile] = []
-        self._spool: IO[bytes] | None = None
+        self._spool: _Spool | None = None
+        self._ended = ""  # why nothing more can be added
 
     def add(self, payloads: Iterable[bytes]) -> None:
-        batch: list[bytes] = []
-        offsets = [0]
-        for framed in map(frame, payloads):
-            batch.append(framed)
-            offsets.append(offsets[-1] + len(framed))
-            if offsets[-1] >= _BATCH_BYTES:
-                self.add_frames(b"".join(batch), np.array(offsets, np.int64))
-                batch, offsets = [], [0]
-        self.add_frames(b"".join(batch), np.array(offsets, np.int64))
+        with self._all_or_nothing():
+            batch: list[bytes] = []
+            offsets = [0]
+            for framed in map(frame, payloads):
+                batch.append(framed)
+                offsets.append(offsets[-1] + len(framed))
+                if offsets[-1] >= _BATCH_BYTES:
+                    self.add_frames(b"".join(batch), np.array(offsets, np.int64))
+                    batch, offsets = [], [0]
+            self.add_frames(b"".join(batch), np.array(offsets, np.int64))
 
     def add_frames(self, frames: BytesLike, offsets: NDArray[np.int64]) -> None:
         """Add the framed records that lie back to back in `frames`, record i at `offsets[i]:offsets[i + 1]`.
@@ -72,17 +76,52 @@ class ShardSet:
         """
         if len(offsets) < 2:
             return
-        view = memoryview(frames).cast("B")  # type: ignore[arg-type]
-        if self._count and self._count > 1 and self._rows is None:
-            # Equal shards need the number of rows, so until that is known they wait on the disk.
-            if not self._spool:
-                self._destination.make_folder()
-                self._spool = self._destination.temporary_file()
-            self._spool.write(len(offsets).to_bytes(8, "little"))
-            self._spool.write((offsets - offsets[0]).astype("<i8").tobytes())
-            self._spool.write(view[offsets[0] : offsets[-1]])
-            self._added += len(offsets) - 1
-            return
+        with self._all_or_nothing():
+            view = memoryview(frames).cast("B")  # type: ignore[arg-type,unused-ignore]
+            if self._count and self._count > 1 and self._rows is None:
+                if not self._spool:
+                    self._destination.make_folder()
+                    self._spool = _Spool(self._destination.temporary_folder())
+                self._spool.add(view, offsets)
+            else:
+                self._place(view, offsets)
+
+    def close(self) -> list[str]:
+        """Publish the shards, and return their paths."""
+        with self._all_or_nothing():
+            if self._spool:
+                self._rows = self._spool.records
+                for frames, offsets in self._spool.batches():
+                    self._place(frames, offsets)
+                self._spool.close()
+            while len(self._files) < (self._count or 1):
+                self._next_file()
+            self._files[-1].finish()
+            total = len(self._files)
+            paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
+            publish_set(self._destination, self._files, paths)
+        self._files.clear()
+        self._ended = "is closed"
+        return list(map(self._destination.locate, paths))
+
+    def discard(self) -> None:
+        for file in self._files:
+            file.discard()
+        self._destination.close()
+        if self._spool:
+            self._spool.close()
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        if self._ended:
+            raise ValueError(f"the set {public(self._stem)} {self._ended}")
+        try:
+            yield
+        except BaseException:
+            self._ended = "is incomplete, because an earlier write failed"
+            raise
+
+    def _place(self, view: memoryview, offsets: NDArray[np.int64]) -> None:
         while len(offsets) > 1:
             taken = self._room(offsets)
             if not taken:
@@ -91,38 +130,6 @@ class ShardSet:
             self._files[-1].add_frames(view, offsets[: taken + 1])
             self._added += taken
             offsets = offsets[taken:]
-
-    def close(self) -> list[str]:
-        if self._spool:
-            self._rows, self._added = self._added, 0
-            with self._spool as spool:
-                spool.seek(0)
-                while length := int.from_bytes(spool.read(8), "little"):
-                    offsets = np.frombuffer(spool.read(8 * length), "<i8")
-                    self.add_frames(spool.read(offsets[-1]), offsets)
-        while len(self._files) < (self._count or 1):
-            self._next_file()
-        self._files[-1].finish()
-        total = len(self._files)
-        paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
-        try:
-            for file, path in zip(self._files, paths, strict=True):
-                file.publish(path)
-        except BaseException:
-            for file in self._files:  # With the rest of an older set, they would pass for a whole one.
-                file.retract()
-            raise
-        self._files.clear()
-        with contextlib.suppress(OSError):  # A login that may write need not be allowed to list.
-            self._warn_of_older_sets(paths)
-        return paths
-
-    def discard(self) -> None:
-        for file in self._files:
-            file.discard()
-        self._destination.close()
-        if self._spool:
-            self._spool.close()
 
     def _room(self, offsets: NDArray[np.int64]) -> int:
         """Return how many of these records belong in the current shard."""
@@ -147,19 +154,28 @@ class ShardSet:
             RecordFile(self._destination, path, self._compression, self._index, provisional=not self._count)
         )
 
-    def _warn_of_older_sets(self, paths: list[str]) -> None:
-        ours, stem = set(map(os.path.basename, paths)), os.path.basename(self._stem)
-        sets = names.shard_sets(name for name in self._destination.names() if not names.is_ours(name))
-        older = [
-            name
-            for key, found in sets.items()
-            if key[0] == stem
-            for name in found.values()
-            if name not in ours
-        ]
-        if older:
-            logger.warning(
-                "older shards of %s remain, and a glob would read them too: %s",
-                public(self._stem),
-                names.listed(sorted(older)),
-            )
+
+class _Spool:
+    """Equal shards need the number of records, so until that is known they wait in this file in `folder`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self.records = folder, 0
+        self._file = tempfile.TemporaryFile(dir=folder, prefix=".")  # noqa: SIM115
+
+    def add(self, frames: memoryview, offsets: NDArray[np.int64]) -> None:
+        with errors_name(self._folder):
+            self._file.write(len(offsets).to_bytes(8, "little"))
+            self._file.write((offsets - offsets[0]).astype("<i8").tobytes())
+            self._file.write(frames[offsets[0] : offsets[-1]])
+        self.records += len(offsets) - 1
+
+    def batches(self) -> Iterator[tuple[memoryview, NDArray[np.int64]]]:
+        with errors_name(self._folder):
+            self._file.seek(0)
+            while length := int.from_bytes(self._file.read(8), "little"):
+                offsets = np.frombuffer(self._file.read(8 * length), "<i8")
+                yield memoryview(self._file.read(offsets[-1])), offsets
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, flushing fails once more.
+            self._file.close()

@@ -9,14 +9,14 @@ import contextlib
 import posixpath
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import IO, Any
+from typing import Any
 
 from .._errors import logger
 from .._options import MIB
 from .files import public, split_query
-from .outputs import Output, Ranges, unfinished_name
+from .outputs import Output, Ranges, Step, unfinished_name
 from .remote import filesystem_class
 from .upload_thread import UploadThread
 
@@ -58,6 +58,42 @@ class RemoteDestination:
         fs = self._connect()
         self._thread.call(path, lambda: fs.rm_file(self._inner(path)))
 
+    def back_up(self, path: str, backup: str) -> bool:
+        fs, source, target = self._connect(), self._inner(path), self._inner(backup)
+        size = self._thread.call(path, lambda: _uncached(fs).size(source))
+
+        def copy() -> None:
+            if self._is_object_store:
+                _copy(fs, source, target, size)
+            else:
+                fs.mv(source, target)
+
+        self._thread.call(path, copy, size)
+        return True
+
+    def clean_up(self, steps: Sequence[Step]) -> bool:
+        fs = self._connect()
+
+        def restore(source: str, target: str) -> None:
+            if self._is_object_store:
+                _copy(fs, source, target, _uncached(fs).size(source))
+                fs.rm_file(source)
+            else:
+                fs.mv(source, target)
+
+        def take_steps() -> None:
+            for path, backup in steps:
+                with contextlib.suppress(FileNotFoundError):
+                    if backup:
+                        restore(self._inner(backup), self._inner(path))
+                    elif _uncached(fs).info(self._inner(path)):  # Clients differ on deleting a missing file.
+                        fs.rm_file(self._inner(path))
+
+        return self._thread.clean_up(take_steps, len(steps))
+
+    def locate(self, path: str) -> str:
+        return path
+
     def make_folder(self) -> None:
         fs = self._connect()
         if not self._is_object_store:
@@ -68,8 +104,8 @@ class RemoteDestination:
         paths = self._thread.call(self._url, lambda: _uncached(fs).ls(self._folder, detail=False))
         return [posixpath.basename(path) for path in paths]
 
-    def temporary_file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()
+    def temporary_folder(self) -> str:
+        return tempfile.gettempdir()
 
     def interrupt(self) -> None:
         self._thread.interrupt()
@@ -107,10 +143,9 @@ class Upload:
         self._folder, name = posixpath.split(path)
         self._part, self._size = bytearray(), 0
         self._sending: Future[Any] | None = None
-        # Only the upload thread uses these three.
+        # Only the upload thread uses these two.
         self._hidden = None if in_place else posixpath.join(self._folder, unfinished_name(name))
         self._file: Any = None
-        self._published: str | None = None
         try:
             thread.call(url, lambda: self._open(self._hidden or path))
         except BaseException:
@@ -128,16 +163,16 @@ class Upload:
         self._wait_for_part()
         self._thread.call(self._url, self._close, self._size)
 
-    def publish(self, path: str | None = None, sample: Ranges = ()) -> list[bytes]:
-        url = path or self._url
+    def rename(self, path: str) -> None:
+        self._url = path
+
+    def publish(self, sample: Ranges = ()) -> list[bytes]:
+        url = self._url
         target = posixpath.join(self._folder, posixpath.basename(url))
         self._thread.call(url, lambda: self._commit(target), self._size)
         return self._thread.call(
             url, lambda: [self._fs.cat_file(target, start=start, end=start + size) for start, size in sample]
         )
-
-    def retract(self) -> None:
-        self._thread.clean_up(lambda: self._published and self._fs.rm_file(self._published))
 
     def discard(self) -> None:
         self._part = bytearray()
@@ -170,27 +205,16 @@ class Upload:
     def _commit(self, target: str) -> None:
         if not self._hidden:
             self._file.commit()
-            self._file, self._published = None, target
+            self._file = None
         elif self._by_copy:
-            self._fs.cp_file(self._hidden, target)
-            self._published = target
-            self._wait_for_copy(target)
+            _copy(self._fs, self._hidden, target, self._size)
             try:
                 self._fs.rm_file(self._hidden)
             except Exception:  # The file is whole under its name, so the write has not failed.
                 logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
         else:
             self._fs.mv(self._hidden, target)
-            self._published = target
         self._hidden = None
-
-    def _wait_for_copy(self, target: str) -> None:
-        """Azure may answer before a copy is done, and deleting its source would then fail it."""
-        for _ in range(_COPY_POLLS):
-            if _uncached(self._fs).size(target) == self._size:
-                return
-            time.sleep(_COPY_POLL_SECONDS)
-        raise TimeoutError(f"the copy did not reach its {self._size} bytes")
 
     def _abort(self) -> None:
         from fsspec.spec import AbstractBufferedFile
@@ -204,6 +228,16 @@ class Upload:
                 file.close()
         if self._hidden:
             self._fs.rm_file(self._hidden)
+
+
+def _copy(fs: Any, source: str, target: str, size: int) -> None:
+    fs.cp_file(source, target)
+    # Azure may answer before a copy is done, and deleting its source would then fail it.
+    for _ in range(_COPY_POLLS):
+        if _uncached(fs).size(target) == size:
+            return
+        time.sleep(_COPY_POLL_SECONDS)
+    raise TimeoutError(f"the copy did not reach its {size} bytes")
 
 
 def _uncached(fs: Any) -> Any:

@@ -57,12 +57,20 @@ class UploadThread:
         self._check_running(url)
         return self.result(url, self.start(function), size)
 
-    def clean_up(self, function: Callable[[], object]) -> None:
-        """Make a call whose failure is ignored. Wait briefly for it, unless the thread is stuck."""
-        if self._shut_down.alive:
-            future = self.start(function)
-            if (self._stuck is None or self._stuck.done()) and wait([future], _CLEAN_UP_SECONDS).not_done:
+    def clean_up(self, function: Callable[[], object], calls: int = 0) -> bool:
+        """Make a call, and say whether it succeeded. Never raises.
+
+        It gets the time of `calls` ordinary ones, until an interrupt, and a little more.
+        A thread that is stuck is not waited for.
+        """
+        if not self._shut_down.alive:
+            return False
+        future = self.start(function)
+        if self._stuck is None or self._stuck.done():
+            wait([future, self._interrupted], calls * _CALL_SECONDS, FIRST_COMPLETED)
+            if wait([future], _CLEAN_UP_SECONDS).not_done:
                 self._stuck = future
+        return future.done() and not future.exception()
 
     def interrupt(self) -> None:
         if not self._interrupted.done():

@@ -135,6 +135,29 @@ def test_a_refusal_keeps_the_older_shard_and_leaves_nothing_else(server, options
         wait_until(lambda: not pending_uploads(server))
 
 
+@pytest.mark.parametrize("options", [{"num_shards": 3}, {"max_bytes": 1}], ids=["count", "size"])
+def test_a_set_is_replaced_whole_or_put_back(server, options, monkeypatch):
+    def write(first):
+        rows = map(example, range(first, first + 3))
+        return write_shards(f"{server.url}/train", rows, index=True, storage_options=server.direct, **options)
+
+    def commit(self, target, real=upload.Upload._commit):
+        real(self, target)
+        if target.endswith("00002-of-00003.tfrecord"):
+            raise ConnectionResetError("the answer was lost")
+
+    monkeypatch.setattr(upload_thread, "_CLEAN_UP_SECONDS", 1)
+    write(0)
+    old = server.content()
+    with monkeypatch.context() as patch:
+        patch.setattr(upload.Upload, "_commit", commit)
+        with pytest.raises(OSError, match="was lost"):
+            write(10)
+    assert server.content() == old
+    assert ids(write(20), storage_options=server.direct) == [20, 21, 22]
+    assert server.content().keys() == old.keys()
+
+
 @only_s3
 def test_a_wrong_login_and_a_url_with_no_key(server):
     wrong = server.direct | {"secret": "hunter2"}

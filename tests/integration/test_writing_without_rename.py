@@ -77,6 +77,23 @@ def test_a_file_is_replaced_only_where_that_is_allowed(mount, bucket):
     assert content(bucket) == {"data": b"old"}
 
 
+def test_a_set_that_cannot_be_replaced_stays(mount, bucket):
+    write_shards(bucket / "train", ROWS[:3], 3, index=True)
+    old = content(bucket)
+    with pytest.raises(PermissionError, match="allow-overwrite"):
+        write_shards(mount() / "train", ROWS[3:6], 3)
+    assert content(bucket) == old
+
+
+def test_a_failed_rewrite_leaves_a_set_with_its_last_shard_missing(mount, bucket):
+    write_shards(bucket / "train", ROWS[:3], 3)
+    folder = mount(ALLOW_CHANGES=1, FAIL_AT=200_000)
+    with pytest.raises(OSError, match="00001-of-00003"):
+        write_shards(folder / "train", [ROWS[3], bytes(500_000), ROWS[5]], 3)
+    assert os.listdir(bucket) == ["train-00001-of-00003.tfrecord"]
+    assert ids(write_shards(folder / "train", ROWS[6:9], 3)) == [6, 7, 8]
+
+
 def test_a_failed_copy_is_aborted(mount, bucket):
     (bucket / "old").write_bytes(b"old")
     folder = mount(ALLOW_CHANGES=1, FAIL_AT=200_000)

@@ -2,8 +2,11 @@ import asyncio
 import errno
 import gc
 import gzip
+import itertools
 import os
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +14,9 @@ import pytest
 import aiotfrec
 from aiotfrec import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, encode_example, write_shards
 from aiotfrec._storage.atomic import AtomicFile
+from aiotfrec._writer import open_shards
 
-from support import baseline, example, framed, ids, is_back_to
+from support import baseline, example, framed, ids, is_back_to, python
 
 RECORDS = [b"raw", {"id": 1}, aiotfrec.Example.FromString(encode_example({"id": 2})), memoryview(b"")]
 EXPECTED = framed(b"raw", encode_example({"id": 1}), encode_example({"id": 2}), b"")
@@ -20,6 +24,7 @@ FORMS = [
     ("a", "auto", bytes),
     ("a.GZ", "auto", gzip.decompress),
     ("a.zz", "auto", zlib.decompress),
+    ("a.deflate", "auto", zlib.decompress),
     ("a.gz", "", bytes),
 ]
 
@@ -134,3 +139,114 @@ async def test_no_shard_appears_after_an_error(tmp_path, options):
     with pytest.raises(KeyError):
         await awrite_shards(tmp_path / "data", rows(), **options)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("count", [None, 40])
+@pytest.mark.parametrize("options", [{"num_shards": 7}, {"max_bytes": 150_000}, {"max_bytes": 1 << 70}])
+def test_frames_in_bulk_give_the_same_files(tmp_path, count, options):
+    rng = np.random.default_rng(0)
+    payloads = [rng.bytes(size) for size in rng.choice([0, 10, 30_000, 200_000], 40)]
+    offsets = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
+    with open_shards(tmp_path / "a/x", count=count, index=True, **options) as shards:
+        for first, last in itertools.pairwise([0, 0, 1, 17, 18, 40]):
+            shards.add_frames(np.frombuffer(framed(*payloads), np.uint8), offsets[first : last + 1])
+        paths = shards.close()
+    write_shards(tmp_path / "b/x", payloads, index=True, **options)
+    a, b = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "ab")
+    assert a == b
+    assert b"".join(a[os.path.basename(path)] for path in paths) == framed(*payloads)
+
+
+def test_a_set_that_lost_records_cannot_be_closed(tmp_path):
+    with open_shards(tmp_path / "data") as shards:
+        with pytest.raises(TypeError):
+            shards.add([b"lost", None])
+        with pytest.raises(ValueError, match="earlier write failed"):
+            shards.close()
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["data", "data.gz"])
+@pytest.mark.parametrize("kind", [TFRecordWriter, AsyncTFRecordWriter])
+def test_threads_share_a_writer_and_race_with_close(tmp_path, name, kind):
+    writer = kind(tmp_path / name)
+    run = asyncio.run if kind is AsyncTFRecordWriter else bool
+
+    def write(number):
+        run(writer.close() if number in (500, 501) else writer.write(example(number, 20_000)))
+
+    with ThreadPoolExecutor(4) as pool:
+        errors = [future.exception() for future in [pool.submit(write, number) for number in range(600)]]
+    written = [number for number, error in enumerate(errors) if not error and number not in (500, 501)]
+    assert sorted(ids(tmp_path)) == written
+    assert len(written) > 490
+    assert {str(error) for error in errors if error} == {f"the writer of {tmp_path / name} is closed"}
+
+
+async def test_tasks_share_a_writer(tmp_path):
+    writer = AsyncTFRecordWriter(tmp_path / "data")
+
+    async def close():
+        await writer.close()
+        return os.listdir(tmp_path)
+
+    writes = [writer.write(example(number, 300_000)) for number in range(20)]
+    assert (await asyncio.gather(*writes, close(), close()))[-2:] == [["data"]] * 2
+    assert ids(tmp_path) == list(range(20))
+
+
+async def test_a_write_that_races_with_an_error_ends(tmp_path):
+    writer = AsyncTFRecordWriter(tmp_path / "data")
+    await asyncio.gather(writer.write(bytes(2 << 20)), writer.__aexit__(KeyError))
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("options", [{"num_shards": 2}, {"max_bytes": 1}])
+async def test_the_working_directory_may_change(tmp_path, monkeypatch, options):
+    def rows():
+        yield {"id": 0}
+        os.chdir(tmp_path / "other")
+        yield {"id": 1}
+
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    writer, async_writer = TFRecordWriter("one"), AsyncTFRecordWriter("two")
+    assert ids(write_shards("out/a", rows(), index=True, **options)) == [0, 1]
+    writer.close()
+    await async_writer.close()
+    os.chdir(tmp_path)
+    assert ids(await awrite_shards("out/b", rows(), index=True, **options)) == [0, 1]
+    assert (sorted(os.listdir(tmp_path)), os.listdir()) == (["one", "other", "out", "two"], [])
+    assert len(os.listdir(tmp_path / "out")) == 8
+
+
+def test_a_disk_that_takes_no_more_is_named(tmp_path):
+    code = f"""
+import resource, aiotfrec
+rows = [bytes(1000)] * 3000
+def one_file():
+    with aiotfrec.TFRecordWriter("{tmp_path}/one") as writer:
+        writer.write(rows[0])
+def shards(rows):
+    return lambda: aiotfrec.write_shards("{tmp_path}/set", rows, 2)
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+for write in one_file, shards(rows), shards(iter(rows)), shards(iter(rows[:1])):
+    try:
+        write()
+    except OSError as error:
+        print(error.errno, error.filename)
+"""
+    names = ["/one", "/set-00000-of-00002.tfrecord", "", ""]
+    assert python("-B", "-c", code).stdout.splitlines() == [
+        f"{errno.EFBIG} {tmp_path}{name}" for name in names
+    ]
+    assert os.listdir(tmp_path) == []
+
+
+def test_suffixes_of_other_tools(tmp_path, caplog):
+    (path,) = write_shards(tmp_path / "data.tfrecord.deflate", [example(1)])
+    assert path.endswith("data-00000-of-00001.tfrecord.deflate")
+    assert zlib.decompress(Path(path).read_bytes()) == framed(example(1))
+    assert not caplog.text
+    TFRecordWriter(tmp_path / "data.zst").close()
+    assert "data.zst is written uncompressed" in caplog.text
