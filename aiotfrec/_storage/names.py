@@ -10,13 +10,14 @@ from .._format.index import SIDECAR_SUFFIX
 UNFINISHED_SUFFIX = ".unfinished"
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>(\D.*)?)", re.DOTALL)
-_DATA_SUFFIX = re.compile(r"(\.tfrecords?|\.tfrec|\.tfr)?(\.gz|\.gzip|\.zz|\.zlib)?$", re.I)
+_DATA_SUFFIX = re.compile(r"(\.tfrecords?|\.tfrec|\.tfr)?(\.gz|\.gzip|\.zz|\.zlib|\.deflate)?$", re.I)
 _METADATA = re.compile(
     r"licen[cs]e|notice|readme|copying|authors|manifest|checksums|(md5|sha\d+)sums|.*~"
     r"|.*\.(json|pbtxt|textproto|proto|spec|txt|md|rst|ya?ml|toml|xml|html?|[ct]sv|log|lock|py|sh|ipynb|pdf"
     r"|png|jpe?g|idx|index|tfindex|crc|md5|sha\d+|dvc|tmp|tempstate\d*)",
     re.I,
 )
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib", ".deflate": "zlib"}
 _NAMED_SHARDS = 20
 
 
@@ -41,7 +42,7 @@ def split_suffix(path: str) -> tuple[str, str]:
 
 def compression_of_suffix(path: str) -> str:
     suffix = os.path.splitext(path)[1].lower()
-    return {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib"}.get(suffix, "none")
+    return _COMPRESSIONS.get(suffix, "none")
 
 
 def shard_name(stem: str, number: int, total: int, suffix: str) -> str:
