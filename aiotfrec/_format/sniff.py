@@ -3,7 +3,9 @@
 import re
 import zlib
 
+from .block_codecs import block_codec
 from .frames import HEADER_BYTES, header_length
+from .inflate import WINDOW_BITS
 
 _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer, so run `git lfs pull`",
@@ -13,6 +15,8 @@ _SIGNATURES = {
     rb"\x28\xb5\x2f\xfd": "Zstandard data, so decompress it first",
     rb"BZh[1-9]": "bzip2 data, so decompress it first",
     rb"\xfd7zXZ\x00": "xz data, so decompress it first",
+    rb"\xff\x06\x00\x00sNaPpY|\x82SNAPPY\x00": "Snappy data, so decompress it first",
+    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18|LZ4Block": "LZ4 data, so decompress it first",
     rb".{257}ustar": "a tar archive, so unpack it first",
     rb"PAR1": "a Parquet file",
     rb"ARROW1": "an Arrow file",
@@ -42,6 +46,18 @@ def detect_compression(head: bytes) -> str:
     return "zlib" if usual or header_length(first) is not None else "none"
 
 
+def starts_with_record(head: bytes) -> bool:
+    """Say whether a file that starts with `head` is a TFRecord file: plain or compressed, perhaps empty."""
+    if (compression := detect_compression(head)) == "none":
+        return not head or header_length(head) is not None
+    inflater = zlib.decompressobj(WINDOW_BITS[compression])
+    try:
+        first = inflater.decompress(head, HEADER_BYTES)
+    except zlib.error:
+        return False
+    return header_length(first) is not None if first else inflater.eof and not inflater.unused_data
+
+
 def as_text(data: bytes) -> str | None:
     """Decode bytes that look like text. They may be cut off in the middle of a character."""
     utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
@@ -57,6 +73,8 @@ def not_a_tfrecord(head: bytes, sure: bool = True) -> str | None:
     for pattern, description in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
             return f"not a TFRecord file; it is {description}"
+    if codec := block_codec(head):
+        return f"not a TFRecord file; it is {codec}, so write it again with gzip or no compression"
     if len(head) >= 4 and (text := as_text(head)) is not None:
         kind = "text"
         if text.lstrip()[:1] in ("{", "["):
