@@ -153,6 +153,45 @@ def test_verify_names_missing_shards_and_foreign_files(cli, tmp_path):
     assert "CSV" in cli("verify", tmp_path / "table", status=1)
 
 
+def test_verify_points_out_a_lone_shard_and_duplicates(cli, tmp_path):
+    paths = aiotfrec.write_shards(tmp_path / "data", map(example, range(4)), 2)
+    assert "warning" not in cli("verify", paths[0])
+    write(tmp_path / "data-00000-of-00001.tfrecord.gz", map(example, range(4)), "gzip")
+    assert "1 duplicate" in cli("verify", *tmp_path.iterdir(), status=1)
+    (report,) = cli("verify", tmp_path, "--json", status=1)
+    assert report["duplicates"] == [
+        [f"{tmp_path}/data-*-of-00001.tfrecord.gz", f"{tmp_path}/data-*-of-00002.tfrecord"]
+    ]
+    os.unlink(paths[1])
+    assert f"lacks {os.path.basename(paths[1])}" in cli("verify", paths[0])
+
+
+def test_inspect_suggests_one_split_of_a_tfds_folder(cli, tmp_path):
+    splits = [{"name": name, "shardLengths": ["1"]} for name in ("test", "train")]
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": splits}))
+    for number, split in enumerate(splits):
+        shard = write(tmp_path / f"toy-{split['name']}.tfrecord-00000-of-00001", [example(number)])
+    exec(cli("inspect", tmp_path, "--json")[0]["snippet"], pasted := {})
+    assert [batch["id"].tolist() for batch in pasted["batches"]] == [[1]]
+    assert "tfds" not in cli("inspect", shard, "--json")[0]["snippet"].replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "local://"])
+@pytest.mark.parametrize("content", [b"my notes", COMPRESS["gzip"](b"a,b\n1,2\n" * 9)])
+def test_commands_replace_only_their_own_kind_of_file(cli, tmp_path, scheme, content):
+    (path,) = make_files(tmp_path, [3])
+    (other := tmp_path / f"{path.name}.aioidx").write_bytes(content)
+    assert "not a TFRecord file" in cli("repair", path, "-o", f"{scheme}{other}", "--force", status=2)
+    assert "not an index" in cli("index", f"{scheme}{path}", status=2)
+    assert (other.read_bytes(), len(os.listdir(tmp_path))) == (content, 2)
+    other.write_bytes(b"")
+    cli("index", f"{scheme}{path}")
+    flip(other, -1)
+    cli("index", f"{scheme}{path}")
+    (tmp_path / "new").touch()
+    assert "Wrote 3" in cli("repair", path, "-o", f"{scheme}{tmp_path}/new", "--force")
+
+
 @pytest.mark.parametrize("compression", ["none", "gzip"])
 def test_repair(cli, tmp_path, compression):
     (path,), new = make_files(tmp_path, [9]), tmp_path / "new.gz"

@@ -6,6 +6,7 @@ from .._dataset.index import load_indexes, sample_of
 from .._format.index import SIDECAR_SUFFIX, FileIndex
 from .._io.context import IOContext
 from .._io.spec import FileSpec
+from .._storage.contents import check_index_targets
 from .._storage.files import File, split_query
 from .._tasks.parallel import map_parallel
 from .options import command
@@ -37,12 +38,14 @@ def index(spec: FileSpec, as_json: bool) -> None:
     async def job(io: IOContext, files: list[File]) -> list[dict[str, Any]]:
         async def write(item: tuple[File, FileIndex]) -> dict[str, Any]:
             file, table = item
-            if split_query(file.address)[1]:
-                raise ValueError(f"{file.path} was given with a query, so it can have no sidecar")
             data = table.to_bytes(file.size, await sample_of(io, file))
             await io.storage.write(file.address + SIDECAR_SUFFIX, data)
             return {"path": file.path, "index": file.path + SIDECAR_SUFFIX, "records": table.records}
 
+        for file in files:
+            if split_query(file.address)[1]:
+                raise ValueError(f"{file.path} was given with a query, so it can have no sidecar")
+        await check_index_targets(io.storage, [file.address + SIDECAR_SUFFIX for file in files])
         indexes = await load_indexes(io, files, sidecars=False)  # The point may be to replace a bad one.
         return await map_parallel(write, list(zip(files, indexes, strict=True)), 16)
 

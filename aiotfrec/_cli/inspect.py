@@ -1,6 +1,7 @@
 """`aiotfrec inspect`"""
 
 import contextlib
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
+from .._storage.audit import tfds_splits
 from .._storage.files import File, public
 from .contact_sheet import check_target, draw_sheet
 from .feature_stats import DatasetStats
@@ -32,6 +34,7 @@ class _Findings:
     stats: DatasetStats
     whole: bool
     damage: DataLossError | None
+    tfds_splits: dict[str, list[str]]  # of each TFDS folder that the files are in
 
 
 @command()
@@ -74,7 +77,7 @@ def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None)
 
 async def _look(everything: bool, io: IOContext, files: list[File]) -> _Findings:
     files = await with_compression(io, files)
-    found = _Findings(files, DatasetStats(), True, None)
+    found = _Findings(files, DatasetStats(), True, None, await tfds_splits(io.storage, files))
     if not everything:
         sample = await take_sample(io, files)
         for chunk in sample.chunks:
@@ -91,8 +94,19 @@ async def _look(everything: bool, io: IOContext, files: list[File]) -> _Findings
     return found
 
 
+def _tfds_snippet(folder: str, splits: list[str]) -> str:
+    split = "train" if "train" in splits else splits[0]
+    choice = f"# The splits are {', '.join(map(repr, splits))}.\n" * (len(splits) > 1)
+    return f"import aiotfrec.tfds\n\n{choice}batches = aiotfrec.tfds.stream({folder or '.'!r}, {split!r})"
+
+
 def _snippet(spec: FileSpec, found: _Findings) -> str:
     patterns = [public(pattern) for pattern in spec.patterns]
+    if len(found.tfds_splits) == 1:
+        ((folder, splits),) = found.tfds_splits.items()
+        # Whoever picks some shards of one split gets a call for just those.
+        if len(splits) > 1 or list(map(os.path.normpath, patterns)) == [os.path.normpath(folder)]:
+            return _tfds_snippet(folder, splits)
     files = repr(patterns[0] if len(patterns) == 1 else patterns)
     try:
         schema = found.stats.schema(found.whole)

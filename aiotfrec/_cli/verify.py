@@ -2,23 +2,24 @@
 
 import contextlib
 import os
-from functools import partial
 from typing import Any
 
 import click
 
-from .._dataset.verify import verify_files
+from .._dataset.verify import FileReport, verify_files
 from .._format.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
 from .._storage.atomic import local_path
+from .._storage.audit import absent_shards, duplicates, missing_shards
+from .._storage.contents import check_records_target
 from .._storage.files import File, public
-from .._storage.names import missing_shards
+from .._storage.names import listed
 from .._storage.record_file import RecordFile, destination_of, writing_compression
 from .._storage.remote import filesystem_class
 from .options import command
-from .output import DAMAGED, counted, print_json, run_job, say, size_text
+from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
 
 
 def _corrupt_as_json(loss: CorruptRange) -> dict[str, Any]:
@@ -40,26 +41,38 @@ def _say_corrupt(losses: list[CorruptRange]) -> None:
 @command()
 @click.option("--parse", is_flag=True, help="Also check that each payload is an Example.")
 def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
-    """Check every checksum, and look for missing shards."""
-    reports = run_job(spec, "Verifying", partial(verify_files, parse=parse), warn=False)
+    """Check every checksum, and look for missing shards and for data that is there twice."""
+
+    async def job(io: IOContext, files: list[File]) -> tuple[list[FileReport], list[str]]:
+        missing = missing_shards(files)
+        # To name one shard is to ask about that one alone. But a shell's `*` may have found no other.
+        if len(files) == 1 and files[0].path == public(spec.patterns[0]):
+            if absent := await absent_shards(io.storage, files[0], missing):
+                complain(f"the set of {files[0].path} lacks {listed(absent)}", "warning")
+            missing = []
+        return await verify_files(io, files, parse), missing
+
+    reports, missing = run_job(spec, "Verifying", job, warn=False)
     damage = [loss for report in reports for loss in report.damage]
-    # To name one shard is to ask about that one alone.
-    named_one = len(reports) == 1 and reports[0].file.path == public(spec.patterns[0])
-    missing = [] if named_one else missing_shards(report.file.path for report in reports)
+    doubled = duplicates([report.file for report in reports])
     records, size = (
         sum(report.records for report in reports),
         sum(report.file.size for report in reports),
     )
-    ok = not (damage or missing)
+    ok = not (damage or missing or doubled)
     if as_json:
         files = [{"path": r.file.path, "records": r.records, "ok": not r.damage} for r in reports]
-        found = {"damage": list(map(_corrupt_as_json, damage)), "missing_shards": missing}
+        found: dict[str, Any] = {"damage": list(map(_corrupt_as_json, damage)), "missing_shards": missing}
+        found["duplicates"] = [duplicate.versions for duplicate in doubled]
         print_json({"ok": ok, "records": records, "bytes": size, "files": files} | found)
     else:
         _say_corrupt(damage)
         for path in missing:
             say(f"{path}: the shard is missing")
+        for duplicate in doubled:
+            say(str(duplicate))
         trouble = f"{counted(len(damage), 'damaged range')}, {counted(len(missing), 'missing shard')}"
+        trouble += f", {counted(len(doubled), 'duplicate')}" * bool(doubled)
         intact = f"{counted(records, 'intact record')} in {counted(len(reports), 'file')}, {size_text(size)}"
         say(f"OK: {intact}" if ok else f"FAILED: {trouble}; {intact}")
     return 0 if ok else DAMAGED
@@ -78,7 +91,7 @@ def _is_same(output: str, file: File) -> bool:
 
 @command(metavar="FILE")
 @click.option("-o", "--output", required=True, metavar="NEW", help="A path or URL; .gz or .zz compresses.")
-@click.option("--force", is_flag=True, help="Replace NEW if it exists.")
+@click.option("--force", is_flag=True, help="Replace NEW if it is a TFRecord file.")
 def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
     """Copy every intact record to a new file."""
 
@@ -86,13 +99,15 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
 
     def check_output() -> None:
         if not force and destination.exists(output):
-            raise ValueError(f"{shown} exists; --force replaces it")
+            raise ValueError(f"{shown} exists; --force replaces it, if it is a TFRecord file")
 
     async def job(io: IOContext, files: list[File]) -> tuple[int, list[CorruptRange]]:
         if len(files) != 1:
             raise ValueError(f"repair takes one file, but was given {len(files)}")
         if _is_same(output, files[0]):
             raise ValueError(f"{shown} is the input, which is never changed; choose another --output")
+        if force:
+            await check_records_target(io.storage, output)
         records, losses = 0, []
         with RecordReaders(io) as readers, contextlib.closing(readers.open(files[0], skip=True)) as reader:
             while piece := await reader.next():

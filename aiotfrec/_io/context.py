@@ -71,7 +71,7 @@ class IOContext:
 
 
 async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[File]:
-    """Return the files in order. If `warn`, log the shards that a folder or glob lacks."""
+    """Return the files in order. If `warn`, log what is probably not meant, such as a missing shard."""
     with io.metrics.waits["read"]:
         files = await find_files(io.storage, spec.patterns, warn)
     if spec.compression == "auto":

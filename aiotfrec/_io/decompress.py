@@ -27,8 +27,8 @@ async def with_compression(io: IOContext, files: Sequence[File]) -> list[File]:
     async def detect(file: File) -> File:
         if file.compression != "auto":
             return file
-        head = (await io.storage.read(file, 0, min(file.size, _HEAD_BYTES))).data if file.size else b""
-        return replace(file, compression=detect_compression(bytes(head)))
+        head = await io.storage.read_range(file, 0, _HEAD_BYTES)
+        return replace(file, compression=detect_compression(head))
 
     return await map_parallel(detect, files, 4 if io.storage.fast else io.limits.readers)
 

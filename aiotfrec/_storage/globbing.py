@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from .._tasks.parallel import map_parallel
 from .files import Entry, child_url, public, split_url
+from .names import is_passed_over
 
 Lister: TypeAlias = Callable[[str, str], Awaitable[list[Entry]]]  # of a folder, and how its names start
 
@@ -46,7 +47,12 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
         found = await listing(re.split(r"[*?[]", part)[0], folder)
         spellings = (part, quote(part)) if "http" in head.partition("://")[0] else (part,)
         exact = [entry for entry in found if entry.name in spellings]
-        return exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        matching = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        return [entry for entry in matching if not (entry.is_folder and is_passed_over(entry.name, part))]
+
+    async def subfolders(folder: Entry) -> list[Entry]:
+        found = await listing("", folder)
+        return [entry for entry in found if entry.is_folder and not is_passed_over(entry.name, "**")]
 
     async def in_each(look: Callable[[Entry], Awaitable[list[Entry]]], folders: list[Entry]) -> list[Entry]:
         return [entry for found in await map_parallel(look, folders, _FOLDERS_AT_ONCE) for entry in found]
@@ -55,7 +61,7 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
     for part in parts[first:-1]:
         if part == "**":
             below = level
-            while below := [entry for entry in await in_each(partial(listing, ""), below) if entry.is_folder]:
+            while below := await in_each(subfolders, below):
                 level = level + below
         else:
             level = [entry for entry in await in_each(partial(matches, part), level) if entry.is_folder]
@@ -74,17 +80,23 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
 
 
 def glob_path(pattern: str, only_folders: bool = False) -> list[str]:
-    """Like a recursive `glob.glob`, but a folder that cannot be listed is an error. It blocks."""
+    """Like a recursive `glob.glob`, but a folder that cannot be listed is an error. It blocks.
+
+    Wildcards do not lead into work folders, nor round a circle of links.
+    """
     folder, name = os.path.split(pattern)
     is_literal = not glob.has_magic(folder) or _exists(folder + "/")
     found: list[str] = []
     for parent in [folder] if is_literal else glob_path(folder, only_folders=True):
         if name == "**":
             if not parent or _exists(parent + "/"):
-                found += [os.path.join(parent, ""), *_below(parent, only_folders)]
+                found += [os.path.join(parent, ""), *_below(parent, only_folders, [_real(parent)])]
         elif glob.has_magic(name):
             visible = [item for item in _names(parent) if name.startswith(".") or not item.startswith(".")]
-            found += [os.path.join(parent, item) for item in fnmatch.filter(visible, name)]
+            for item in fnmatch.filter(visible, name):
+                path = os.path.join(parent, item)
+                if not (is_passed_over(item, name) and os.path.isdir(path)):
+                    found.append(path)
         elif _exists(path := os.path.join(parent, name)):
             found.append(path if name or "**" in pattern else parent)
     return found
@@ -105,12 +117,39 @@ def _names(folder: str) -> list[str]:
         return []
 
 
-def _below(folder: str, only_folders: bool) -> Iterator[str]:
+def _real(folder: str) -> str:
+    return os.path.realpath(folder, strict=True)
+
+
+def _below(folder: str, only_folders: bool, route: list[str]) -> Iterator[str]:
+    """`route` has the real paths of the folders that led here, and of this one."""
     with os.scandir(folder or ".") as items:
-        visible = [(item.name, item.is_dir()) for item in items if not item.name.startswith(".")]
-    for name, is_folder in visible:
+        visible = [
+            (item.name, item.is_dir(), item.is_symlink()) for item in items if not item.name.startswith(".")
+        ]
+    for name, is_folder, is_link in visible:
         path = os.path.join(folder, name)
-        if is_folder or not only_folders:
-            yield path
-        if is_folder:
-            yield from _below(path, only_folders)
+        if not is_folder:
+            if not only_folders:
+                yield path
+        elif not is_passed_over(name, "**"):
+            real = _real(path) if is_link else os.path.join(route[-1], name)
+            if real not in route:
+                yield path
+                yield from _below(path, only_folders, [*route, real])
+
+
+def without_aliases(paths: list[str]) -> set[str]:
+    """Of paths that reach one file through links to its folder, keep the most direct. It blocks."""
+    real = {folder: _real(folder) for folder in set(map(os.path.dirname, paths))}
+
+    def shared_ending(path: str) -> int:
+        folder = os.path.dirname(path)
+        return len(os.path.commonprefix([folder[::-1], real[folder][::-1]]))  # noqa: RUF071
+
+    chosen: dict[tuple[str, str], str] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        if (first := chosen.setdefault((real[folder], name), path)) != path:
+            chosen[real[folder], name] = max(first, path, key=shared_ending)
+    return set(chosen.values())

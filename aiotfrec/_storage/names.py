@@ -18,6 +18,13 @@ _METADATA = re.compile(
     re.I,
 )
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib", ".deflate": "zlib"}
+# Where jobs keep unfinished copies of their output, or their own books.
+_WORK_FOLDER = re.compile(
+    r"\..*|_(temporary|temp|tmp)([-_.][^=]*)?|_(spark_metadata|delta_log|logs)|__(magic.*|pycache__|MACOSX)"
+    r"|beam-temp-.*|incomplete\.\w+_\d+\.\d+\.\d+|\d+\.\d+\.\d+\.incomplete\w*",
+    re.DOTALL,
+)
+_HIDDEN = re.compile(r"\.|_(?!_local_)")
 _NAMED_SHARDS = 20
 
 
@@ -28,9 +35,26 @@ def is_ours(path: str) -> bool:
 def is_data(path: str) -> bool:
     """Say whether a folder's entry counts as one of its data files."""
     name = os.path.basename(path)
-    if name.startswith((".", "_")) or is_ours(name) or _METADATA.fullmatch(name):
+    if _HIDDEN.match(name) or is_ours(name) or _METADATA.fullmatch(name):
         return False
     return not name.endswith(".pb") or bool(_SHARD.fullmatch(name))
+
+
+def is_hidden_data(name: str) -> bool:
+    """Say whether only a leading underscore keeps a name such as "_train.tfrecord" from counting as data."""
+    like_records = bool(_SHARD.fullmatch(name) or "tfr" in split_suffix(name)[1].lower())
+    return like_records and not is_data(name) and is_data(name.lstrip("_"))
+
+
+def is_hidden_metadata(name: str) -> bool:
+    """Say whether a name is both hidden and that of metadata, as "_stats.pb" is, which holds a record."""
+    return bool(_HIDDEN.match(name)) and not is_data(name.lstrip("._"))
+
+
+def is_passed_over(folder: str, part: str) -> bool:
+    """Say whether `part` of a pattern, such as "*", matches a work folder without asking for one."""
+    asks = part.startswith((".", "_")) or _WORK_FOLDER.fullmatch(part)
+    return bool(_WORK_FOLDER.fullmatch(folder)) and not asks
 
 
 def split_suffix(path: str) -> tuple[str, str]:
@@ -56,21 +80,6 @@ def shard_sets(paths: Iterable[str]) -> dict[tuple[str, int, str], dict[int, str
         if (match := _SHARD.fullmatch(path)) and "/" not in match["suffix"]:
             sets[match["stem"], int(match["total"]), match["suffix"]][int(match["number"])] = path
     return sets
-
-
-def missing_shards(paths: Iterable[str]) -> list[str]:
-    """Return the paths that are missing from the sets of shards that these belong to."""
-    missing = []
-    for (stem, total, suffix), found in shard_sets(paths).items():
-        match = _SHARD.fullmatch(next(iter(found.values())))
-        assert match
-        first = 1 if total in found and 0 not in found else 0  # Some writers count from 1.
-        width = (
-            len(match["number"]) if match["total"].startswith("0") or match["number"].startswith("0") else 1
-        )
-        numbers = (number for number in range(first, first + total) if number not in found)
-        missing += [f"{stem}-{number:0{width}d}-of-{match['total']}{suffix}" for number in numbers]
-    return missing
 
 
 def listed(paths: list[str], shown: Callable[[str], str] = os.path.basename) -> str:

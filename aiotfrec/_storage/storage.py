@@ -24,7 +24,7 @@ from .batched_calls import on_thread
 from .download_cache import DownloadCache
 from .files import Backend, Entry, File, Page, Request, is_url, public, split_url
 from .gcs import GCSBackend
-from .globbing import glob_path, glob_url
+from .globbing import glob_path, glob_url, without_aliases
 from .http import HTTPBackend
 from .hub import HubBackend
 from .local import LocalBackend
@@ -115,6 +115,19 @@ class Storage:
             return await glob_url(self.entries, pattern)
         paths = await self._retry.until_done(pattern, partial(on_thread, self.threads, glob_path, pattern))
         return [Entry(os.path.basename(path), path) for path in sorted(set(paths) - {""})]
+
+    async def without_aliases(self, pattern: str, files: list[File]) -> list[File]:
+        """Drop the matches of a pattern that are other matches again, seen through a link to a folder."""
+        paths = [file.path for file in files]
+        if is_url(pattern) or len(set(map(os.path.dirname, paths))) < 2:
+            return files
+        kept = await self._retry.until_done(pattern, partial(on_thread, self.threads, without_aliases, paths))
+        return [file for file in files if file.path in kept]
+
+    async def read_range(self, file: File, offset: int, size: int) -> bytes:
+        """Return up to `size` bytes: fewer at the end of the file."""
+        size = min(size, file.size - offset)
+        return bytes((await self.read(file, offset, size)).data) if size > 0 else b""
 
     async def read(
         self, file: File, offset: int, size: int, bypass_cache: bool = False, failure: Exception | None = None
