@@ -1,16 +1,15 @@
 """What a conversion writes, and the checks that keep it from replacing what it should not."""
 
 import os
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._errors import logger
-from .._format.frames import HEADER_BYTES, header_length
-from .._format.inflate import WINDOW_BITS
-from .._format.sniff import detect_compression
+from .._format.index import SIDECAR_SUFFIX
+from .._format.sniff import starts_with_record
 from .._io.context import IOContext
 from .._storage import names
+from .._storage.contents import check_index_targets
 from .._storage.files import File, is_url, public
 from .._storage.places import place_of
 from .._tasks.parallel import map_parallel
@@ -98,11 +97,14 @@ async def check_target(
             raise ValueError(f"{file.path} is part of SOURCE, which is never changed; choose another TARGET")
 
     async def check_kind(file: File) -> None:
-        head = b"" if file.is_folder else (await io.storage.read(file, 0, min(file.size, _HEAD_BYTES))).data
-        if file.is_folder or not (head[:4] == b"PAR1" if target.parquet else _starts_records(bytes(head))):
+        head = b"" if file.is_folder else await io.storage.read_range(file, 0, _HEAD_BYTES)
+        if file.is_folder or not (head[:4] == b"PAR1" if target.parquet else starts_with_record(head)):
             raise ValueError(f"{file.path} exists and is not a {target.kind} file; the last name is TARGET")
 
     await map_parallel(check_kind, [file for file in replaced if file.size or file.is_folder], 16)
+    if target.index:
+        paths = older_shards if target.is_set else [target.path]
+        await check_index_targets(io.storage, [path + SIDECAR_SUFFIX for path in paths])
     if itself and not target.force and _may_be_from_a_glob(target, patterns, sources):
         raise ValueError(
             f"{target.shown} exists, and may be one of the sources: the last name is TARGET. "
@@ -122,15 +124,3 @@ def _may_be_from_a_glob(target: Target, patterns: Sequence[str], sources: Sequen
 def _is_a_folder(path: str) -> ValueError:
     example = os.path.join(public(path), "train")
     return ValueError(f"TARGET must be a file or a prefix such as {example}, but {public(path)} is a folder")
-
-
-def _starts_records(head: bytes) -> bool:
-    if (compression := detect_compression(head)) != "none":
-        inflater = zlib.decompressobj(WINDOW_BITS[compression])
-        try:
-            head = inflater.decompress(head, HEADER_BYTES)
-        except zlib.error:
-            return False
-        if inflater.eof and not head:
-            return True
-    return header_length(head) is not None

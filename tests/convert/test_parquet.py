@@ -9,7 +9,6 @@ import pytest
 
 import aiotfrec
 from aiotfrec import encode_example
-from aiotfrec._cli import _run
 from aiotfrec._dataset import sample, shuffle
 
 from support import example, flip, ids, write
@@ -28,17 +27,6 @@ TABLE = pa.table(
 def source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pq.write_table(TABLE, "in.parquet", row_group_size=64, write_page_checksum=True)
-
-
-@pytest.fixture
-def convert(capsys):
-    def run(line, status=0):
-        code = _run(["convert", *line.split()])
-        output = "".join(capsys.readouterr())
-        assert code == status, output
-        return output
-
-    return run
 
 
 def save(path, **columns):

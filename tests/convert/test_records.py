@@ -18,7 +18,6 @@ import numpy as np
 import pytest
 
 import aiotfrec
-from aiotfrec._cli import _run
 from aiotfrec._dataset import shuffle
 from aiotfrec._format.frame_batch import FrameBatch, FrameRows
 from aiotfrec._storage.scratch import scratch_folder
@@ -34,17 +33,6 @@ def source(tmp_path, monkeypatch):
     (tmp_path / "in").mkdir()
     for number, compression in enumerate(["none", "gzip", "zlib"]):
         write(tmp_path / f"in/part-{number}.tfrecord", PAYLOADS[100 * number :][:100], compression)
-
-
-@pytest.fixture
-def convert(capsys):
-    def run(line, status=0):
-        code = _run(["convert", *line.split()])
-        output = "".join(capsys.readouterr())
-        assert code == status, output
-        return output
-
-    return run
 
 
 def read(files):
