@@ -78,9 +78,8 @@ class RowEncoder:
                 )
 
     def _check_for_batch(self, record: Mapping[str, Any]) -> None:
-        lengths = [
-            len(value) for value in record.values() if isinstance(value, Ragged) or getattr(value, "ndim", 0)
-        ]
+        columns = (value for value in record.values() if isinstance(value, Ragged) or hasattr(value, "ndim"))
+        lengths = [len(column) for column in columns if isinstance(column, Ragged) or column.ndim]
         if lengths and min(lengths) > 1:
             self._expects_batches = False
             logger.warning(
