@@ -245,10 +245,10 @@ class _TensorDecoder(ArrowDecoder):
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [pa.Table.from_batches([batch]) for batch in super().batches(columns, cuts, empty)]
 
-    def _array(self, field: Field, column: Any, missing: Array | None) -> Any:
+    def _column(self, field: Field, column: Any, missing: Array | None) -> Any:
         if not isinstance(column, Ragged):
             if field.codec and field.codec.shape is None:  # images, each of its own size
                 return ArrowVariableShapedTensorArray.from_numpy(list(column))
             if column.ndim > 1 and column.dtype != object:
                 return ArrowTensorArray.from_numpy(native_order(column))
-        return super()._array(field, column, missing)
+        return super()._column(field, column, missing)

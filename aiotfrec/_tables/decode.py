@@ -45,9 +45,13 @@ class ArrowDecoder(Decoder):
         masks = iter(columns[len(self.fields) :])
         for field, column in zip(self.fields, columns, strict=False):
             missing = next(masks) if field.nullable else None
-            yield field.name, self._array(field, column, missing)
+            yield field.name, self._column(field, column, missing)
             if field.lengths_key:
                 yield field.lengths_key, self._array(field, column.row_lengths, None)
+
+    def _column(self, field: Field, column: Any, missing: Array | None) -> Any:
+        """For subclasses: give a whole column another type."""
+        return self._array(field, column, missing)
 
     def _array(self, field: Field, column: Any, missing: Array | None) -> Any:
         """Turn a column into plain Arrow values and lists. Only the outermost level has nulls."""

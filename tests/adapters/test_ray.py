@@ -2,10 +2,11 @@
 
 import pickle
 
+import pyarrow as pa
 import pytest
 
 import aiotfrec.ray
-from aiotfrec import DataLossError, VarLenFeature
+from aiotfrec import DataLossError, FixedLenFeature, VarLenFeature
 
 from support import ID, flip, make_files, offset_of, write
 
@@ -66,3 +67,13 @@ def test_unknown_keywords_are_refused(tmp_path):
         aiotfrec.ray.read_tfrecords(tmp_path, shuffle=True)
     with pytest.raises(TypeError, match="'on_corupt'; did you mean 'on_corrupt'"):
         aiotfrec.ray.TFRecordDatasource(tmp_path, on_corupt="skip")
+
+
+def test_the_types_of_columns(tmp_path):
+    record = aiotfrec.encode_sequence_example({"name": "a", "names": ["a", "b"]}, {"steps": [[1, 2]]})
+    features = {"name": FixedLenFeature([], "bytes"), "names": FixedLenFeature([2], "bytes")}
+    lists = {"steps": aiotfrec.FixedLenSequenceFeature([2], "int64")}
+    (task,) = read_tasks(write(tmp_path / "data", [record]), features, sequence_features=lists)
+    (table,) = task()
+    steps = pa.large_list(pa.large_list(pa.int64()))
+    assert table.schema.types == [pa.large_binary(), pa.large_list(pa.large_binary()), steps]
