@@ -271,7 +271,9 @@ VALUES = {
 @given(
     st.data(),
     st.integers(0, 4),
-    st.dictionaries(st.text(max_size=3), st.sampled_from(list(VALUES)), max_size=3),
+    st.dictionaries(
+        st.text(max_size=3) | st.integers(95, 130).map("k".__mul__), st.sampled_from(list(VALUES)), max_size=3
+    ),
 )
 def test_both_encoders_give_the_same_bytes(data, rows, kinds):
     columns = []

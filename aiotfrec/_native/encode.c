@@ -63,11 +63,41 @@ TFR_INLINE uint8_t *put_cell(const tfr_table_column *column, size_t row, uint8_t
     return out;
 }
 
+/* The commonest feature is one number under a short key, where each length takes one byte. */
+#define SCALAR_OVERHEAD 10 /* five tags and five lengths */
+
+/* Return the size of the cell's number, or 0 if it is no such feature. */
+TFR_INLINE size_t scalar_size(const tfr_table_column *column, size_t row) {
+    int64_t start = column->row_splits[row];
+    if (column->kind == TFR_BYTES || column->key.size > 100 || column->row_splits[row + 1] != start + 1) return 0;
+    return column->kind == TFR_FLOAT ? 4 : varint_size(tfr_load64(column->values + 8 * start));
+}
+
+TFR_INLINE uint8_t *put_scalar(tfr_table_column column, size_t row, size_t size, uint8_t *out) {
+    int64_t start = column.row_splits[row];
+    uint32_t head = 0x0a | (uint32_t)(column.key.size + size + 8) << 8 | 0x0a << 16 | (uint32_t)column.key.size << 24;
+    uint64_t tail = 0x12 | (size + 4) << 8 | (uint64_t)(column.kind << 3 | 2) << 16 | (size + 2) << 24 |
+                    (uint64_t)0x0a << 32 | (uint64_t)size << 40;
+    memcpy(out, &head, 4);
+    memcpy(out + 4, column.key.data, column.key.size);
+    out += 4 + column.key.size;
+    memcpy(out, &tail, 8); /* The number, and what follows it, overwrite the last two bytes. */
+    if (column.kind == TFR_INT64) return put_varint(out + 6, tfr_load64(column.values + 8 * start));
+    memcpy(out + 6, column.values + 4 * start, 4);
+    return out + 10;
+}
+
 void tfr_measure_rows(const tfr_table_column *columns, size_t column_count, size_t n, int64_t *offsets) {
     memset(offsets, 0, (n + 1) * sizeof *offsets);
-    for (const tfr_table_column *column = columns; column < columns + column_count; column++)
-        for (size_t row = 0; row < n; row++)
-            if (column->present[row]) offsets[row + 1] += (int64_t)field_size(measure_cell(column, row).entry);
+    for (size_t c = 0; c < column_count; c++) {
+        const tfr_table_column column = columns[c]; /* a copy, which the stores cannot alias */
+        for (size_t row = 0; row < n; row++) {
+            if (!column.present[row]) continue;
+            size_t size = scalar_size(&column, row);
+            size = size ? SCALAR_OVERHEAD + column.key.size + size : field_size(measure_cell(&column, row).entry);
+            offsets[row + 1] += (int64_t)size;
+        }
+    }
     for (size_t row = 0; row < n; row++)
         offsets[row + 1] = offsets[row] + TFR_FRAME_BYTES + (int64_t)field_size((size_t)offsets[row + 1]);
 }
@@ -85,8 +115,11 @@ void tfr_frame_rows(const tfr_table_column *columns, size_t column_count, size_t
         size_t features = (size_t)length - 2; /* The payload is one field, so this undoes field_size. */
         while (field_size(features) > length) features--;
         uint8_t *next = open_field(payload, 1, features);
-        for (const tfr_table_column *column = columns; column < columns + column_count; column++)
-            if (column->present[row]) next = put_cell(column, row, next);
+        for (const tfr_table_column *column = columns; column < columns + column_count; column++) {
+            if (!column->present[row]) continue;
+            size_t size = scalar_size(column, row);
+            next = size ? put_scalar(*column, row, size, next) : put_cell(column, row, next);
+        }
         memcpy(header, &length, sizeof length);
         put_checksum(header, sizeof length);
         put_checksum(payload, (size_t)length);

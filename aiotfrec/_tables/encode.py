@@ -49,7 +49,7 @@ def _open(table: Any) -> Any:
         table = table.reset_index(named) if named else table
     try:
         return pa.RecordBatchReader.from_stream(table)
-    except pa.ArrowInvalid as error:
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError) as error:
         raise ValueError(f"this {type(table).__name__} is no table of Arrow columns: {error}") from None
 
 
@@ -91,7 +91,7 @@ class _ColumnEncoder:
         elif not pa.types.is_null(inner):
             cure = "flatten it" if pa.types.is_nested(inner) else "cast it to a number or a string"
             raise TypeError(f"column {self.name!r}: an Example cannot hold {field.type}; {cure}, or drop it")
-        self._warned = False
+        self._watching = True  # for whole numbers that are rounded
 
     def flatten(self, array: Any, first_row: int) -> FlatColumn:
         array = _plain(array)
@@ -132,10 +132,10 @@ class _ColumnEncoder:
 
     def _warn_of_rounded_integers(self, numbers: Array, stored: Array) -> None:
         """pandas makes floats of integers that have gaps, and a rounded id is another id."""
-        if self._warned or not np.array_equal(numbers, np.rint(numbers), equal_nan=True):
-            self._warned = True  # A column with fractions is no such one.
+        if not self._watching or not np.array_equal(numbers, np.rint(numbers), equal_nan=True):
+            self._watching = False  # A column with fractions holds no ids.
         elif not np.array_equal(numbers, stored, equal_nan=True):
-            self._warned = True
+            self._watching = False
             logger.warning(
                 "column %r holds whole numbers as float64, and an Example's float32 rounds them; "
                 "to keep them exact, cast the column to an integer type (in pandas, 'Int64')",
