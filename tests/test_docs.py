@@ -27,12 +27,22 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_public_names_and_signatures():
     """Released programs rely on these. Add to docs/api.md; never take from it."""
-    assert pages.listed_api("aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds") == pages.actual_api(
-        "aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds"
-    )
+    modules = "aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds", "aiotfrec.arrow"
+    assert pages.listed_api(*modules) == pages.actual_api(*modules)
 
 
 def test_importing_brings_no_framework():
     code = "import sys; from aiotfrec import *; print(*sys.modules)"
     loaded = {name.partition(".")[0] for name in python("-c", code).stdout.split()}
-    assert not loaded & {"tensorflow", "torch", "ray", "jax", "PIL", "fsspec", "aiohttp", "click", "rich"}
+    assert not loaded & {
+        "tensorflow",
+        "torch",
+        "ray",
+        "pyarrow",
+        "jax",
+        "PIL",
+        "fsspec",
+        "aiohttp",
+        "click",
+        "rich",
+    }

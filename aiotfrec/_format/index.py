@@ -12,7 +12,7 @@ from .._options import BLOCK_BYTES
 SIDECAR_SUFFIX = ".aioidx"
 VERSION = 1
 
-_MAGIC = b"AIOTFIDX"
+SIDECAR_MAGIC = b"AIOTFIDX"
 _HEADER = struct.Struct("<8sIIQQ16sQ")  # magic, version, compression, size, end, sample, blocks
 _COMPRESSIONS = ("none", "gzip", "zlib")
 _SAMPLE_BYTES = 4096
@@ -55,7 +55,7 @@ class FileIndex:
 
     def to_bytes(self, size: int, sample: bytes) -> bytes:
         compression = _COMPRESSIONS.index(self.compression)
-        body = _HEADER.pack(_MAGIC, VERSION, compression, size, self.end, sample, len(self.offsets))
+        body = _HEADER.pack(SIDECAR_MAGIC, VERSION, compression, size, self.end, sample, len(self.offsets))
         body += self.offsets.astype("<u8").tobytes() + self.counts.astype("<u4").tobytes()
         return body + crc32c(body).to_bytes(4, "little")
 
@@ -65,7 +65,7 @@ def parse_index(data: bytes, size: int, sample: bytes | None) -> FileIndex | Non
     if len(data) < _HEADER.size + 4 or crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
         return None
     magic, version, compression, its_size, end, its_sample, blocks = _HEADER.unpack_from(data)
-    if (magic, version, its_size, its_sample) != (_MAGIC, VERSION, size, sample or its_sample):
+    if (magic, version, its_size, its_sample) != (SIDECAR_MAGIC, VERSION, size, sample or its_sample):
         return None
     if compression >= len(_COMPRESSIONS) or len(data) != _HEADER.size + 12 * blocks + 4:
         return None

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._buffers import Allowance
 from .._errors import DecodeError
-from .decode import Decoded, Decoder
-from .engines import Empty, Source, count_records
-from .padded import Batching
+from .decode import Decoder
+from .engines import Empty
 from .tfds_layout import Batch, Leaf
 
 
@@ -20,23 +18,15 @@ class NestingDecoder(Decoder):
         super().__init__({name: feature for leaf in leaves for name, feature in leaf.features.items()})
         self._leaves = leaves
 
-    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
-        columns, failures = super().decode(source, allowance, batching)
-        flat = {field.name: column for field, column in zip(self.fields, columns, strict=True)}
-        misfits = {
-            row: DecodeError(problem, feature="/".join(leaf.path))
-            for leaf in self._leaves
-            for row, problem in leaf.check(flat).items()
-        }
-        if not misfits:
-            return columns, failures
-        records = np.delete(np.arange(count_records(source)), list(failures))  # of each row
-        failures |= {int(records[row]): error for row, error in misfits.items()}
-        kept = np.delete(np.arange(len(records)), list(misfits))
-        return [column[kept] for column in columns], dict(sorted(failures.items()))
-
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [self._nested(flat) for flat in super().batches(columns, cuts, empty)]
+
+    def _check_values(self, columns: list[Any], bad: dict[int, DecodeError]) -> None:
+        if columns and not bad:  # The decoder drops the bad rows, and asks again.
+            flat = {field.name: column for field, column in zip(self.fields, columns, strict=True)}
+            for leaf in self._leaves:
+                for row, problem in leaf.check(flat).items():
+                    bad.setdefault(row, DecodeError(problem, feature="/".join(leaf.path)))
 
     def _nested(self, flat: Batch) -> Batch:
         batch: Batch = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._format.frames import HEADER_BYTES, find_header
-from .._format.index import _MAGIC as SIDECAR_MAGIC
+from .._format.index import SIDECAR_MAGIC
 from .._format.sniff import detect_compression, not_a_tfrecord, starts_with_record
 from .._options import MIB
 from .._tasks.parallel import map_parallel

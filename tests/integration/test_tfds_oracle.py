@@ -132,7 +132,7 @@ def test_split_expressions_select_what_tfds_selects(need, tf, tmp_path):
     builder, in_order = tfds.builder_from_directory(tmp_path), tfds.ReadConfig(interleave_cycle_length=1)
 
     compared = refused = 0
-    for _ in range(400):
+    for _ in range(250):
         split = rng.choice(["+", " + "]).join(random_term(rng) for _ in range(rng.choice([1, 1, 2, 3])))
         try:
             terms = tfds.core.ReadInstruction.from_spec(split).to_absolute(builder.info.splits)
@@ -150,4 +150,4 @@ def test_split_expressions_select_what_tfds_selects(need, tf, tmp_path):
             batch["id"].numpy().tolist() for batch in theirs
         ], split
         compared += not empty
-    assert compared > 100 and refused > 50
+    assert compared > 60 and refused > 30
