@@ -4,12 +4,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
-KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c resize.c)
+KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c packing.c resize.c)
 STRICT := -std=c11 -Wall -Wextra -Werror
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits bench-tables clean
+.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -59,6 +59,10 @@ bench-trainers: $(VENV)/.peers
 
 bench-limits: $(VENV)/.peers
 	$(RUN) benchmarks/limits.py $(ARGS)
+
+bench-rows: $(VENV)/.peers
+	$(RUN) -m pip install -q grain
+	$(RUN) benchmarks/rows.py $(ARGS)
 
 bench-tables: $(VENV)/.peers build/tfx/.installed
 	$(RUN) benchmarks/tables.py --tfx-python build/tfx/bin/python $(ARGS)

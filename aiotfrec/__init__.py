@@ -21,7 +21,7 @@ from ._features import (
     VarLenFeature,
 )
 from ._native import backend
-from ._options import Limits, Shard, Shuffle
+from ._options import Limits, Pack, Shard, Shuffle
 from ._ragged import Ragged
 
 if TYPE_CHECKING:
@@ -38,8 +38,9 @@ if TYPE_CHECKING:
         Int64List,
         SequenceExample,
     )
-    from ._io.metrics import StageStats, Stats
+    from ._io.metrics import SourceStats, StageStats, Stats
     from ._parse import decode_raw, parse_example, parse_sequence_example, parse_single_example
+    from ._pipeline.sources import Mix, Source
     from ._random_access import IndexedRecords, open_indexed
     from ._stream import Stream, records, stream
     from ._tasks.coordinator import Coordinator
@@ -68,7 +69,9 @@ __all__ = [
     "IndexedRecords",
     "Int64List",
     "Limits",
+    "Mix",
     "OutOfRangeError",
+    "Pack",
     "QueueClosedError",
     "QueueRunner",
     "Ragged",
@@ -78,6 +81,8 @@ __all__ = [
     "SequenceExample",
     "Shard",
     "Shuffle",
+    "Source",
+    "SourceStats",
     "StageStats",
     "Stats",
     "StorageError",
@@ -110,7 +115,8 @@ _LAZY = {
     "_format.protos": "BytesList Example Feature FeatureList FeatureLists Features FloatList "
     "Int64List SequenceExample",
     "_parse": "decode_raw parse_example parse_sequence_example parse_single_example",
-    "_io.metrics": "StageStats Stats",
+    "_io.metrics": "SourceStats StageStats Stats",
+    "_pipeline.sources": "Mix Source",
     "_random_access": "IndexedRecords open_indexed",
     "_stream": "Stream records stream",
     "_dataset_info": "acount ainfer_features count infer_features",

@@ -121,3 +121,6 @@ class HeapAnchors:
         self._kept.append(value)
         while sum(map(len, self._kept)) > _ANCHOR_BYTES:
             self._kept.popleft()
+
+    def close(self) -> None:
+        self._kept.clear()

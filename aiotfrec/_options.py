@@ -3,8 +3,9 @@
 import numbers
 import operator
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ._cores import usable_cores
 
@@ -83,18 +84,70 @@ class Shuffle:
 
     With an index, the blocks of uncompressed files are drawn one by one. `run_bytes` draws that many
     bytes of consecutive blocks instead, which object stores and their mounts need: try 64 MiB.
+
+    With `flat_map` or `pack`, rows are also permuted in groups of `rows`: by default 8,192, or
+    `window_bytes` of values if that comes first. Two groups are in memory at a time.
     """
 
     seed: int = 0
     window_bytes: int = 128 * MIB
     interleave: int = 64
     _: KW_ONLY
+    rows: int | None = None
     run_bytes: int | None = None
 
     def __post_init__(self) -> None:
         _check(self, seed=None, window_bytes=1, interleave=1)
-        if self.run_bytes is not None:
-            _check(self, run_bytes=1)
+        _check(self, **{name: 1 for name in ("rows", "run_bytes") if getattr(self, name) is not None})
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Packs rows of tokens into rows of `length`: an int, or a dict with a length for each column.
+
+    Each column NAME comes padded with 0, beside NAME_segment_ids (from 1; 0 is padding) and NAME_positions.
+    The method is best fit, longest first, within each group of rows.
+
+    overflow: for a longer row, "raise" a `DecodeError`, "truncate" it, or "split" it into segments.
+    concatenate: join the rows in their order instead, and cut anywhere.
+    max_segments: the most rows in a packed row.
+    """
+
+    length: int | Mapping[str, int]
+    _: KW_ONLY
+    overflow: Literal["raise", "truncate", "split"] = "raise"
+    concatenate: bool = False
+    max_segments: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.length, Mapping):
+            checked = {
+                name: whole_number(f"the length of {name!r}", size, 1) for name, size in self.length.items()
+            }
+            object.__setattr__(self, "length", checked)
+        else:
+            _check(self, length=1)
+        lengths = {self.length} if isinstance(self.length, int) else set(self.length.values())
+        if not 0 < max(lengths, default=0) < 1 << 31:
+            raise ValueError(f"length must be below 2**31, or a dict of such lengths, not {self.length!r}")
+        if self.overflow not in ("raise", "truncate", "split"):
+            raise ValueError(f"overflow must be 'raise', 'truncate' or 'split', not {self.overflow!r}")
+        if self.concatenate not in (True, False):
+            raise ValueError(f"concatenate must be True or False, not {self.concatenate!r}")
+        object.__setattr__(self, "concatenate", bool(self.concatenate))
+        if self.max_segments is not None:
+            _check(self, max_segments=1)
+            if self.concatenate:
+                raise ValueError("max_segments cannot go with concatenate=True, which fills every row")
+        if cuts_rows(self) and len(lengths) > 1:
+            raise ValueError(
+                f'concatenate=True and overflow="split" need one length for all columns, not {self.length!r}'
+            )
+
+
+def cuts_rows(pack: Pack) -> bool:
+    """Say whether a row may become several segments."""
+    return pack.concatenate or pack.overflow == "split"
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,24 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
 from ._features import FeatureMap
-from ._format.decode import PayloadDecoder, decoder_for
 from ._io.metrics import Metrics, Stats
-from ._pipeline.build import Stages
+from ._order.row_state import RowState
+from ._order.state import State
+from ._pipeline.branch import Stages
 from ._pipeline.decode import AnyDecoder
+from ._pipeline.functions import UserFunction
 from ._pipeline.items import OutputBatch
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
-from ._pipeline.settings import Settings, StreamOptions, spell_out_options
-from ._pipeline.transform import Transform, UserFunction
-from ._storage.listing import Files
+from ._pipeline.recipe import Recipe, make_recipe
+from ._pipeline.row_settings import RowSettings
+from ._pipeline.settings import SavedState, Settings, StreamOptions, spell_out_options
+from ._pipeline.sources import Input
+from ._pipeline.transform import Transform
 from ._tasks.notifier import running_loop
 
 _USUAL_STAGES = Stages()
@@ -31,13 +35,14 @@ class Stream:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: Settings | RowSettings,
         decoder: AnyDecoder | None,
-        state: Mapping[str, Any] | None = None,
+        state: SavedState | None = None,
         transform: Callable[..., Any] | None = None,
         stages: Stages = _USUAL_STAGES,
+        functions: Sequence[UserFunction] = (),
     ) -> None:
-        self._settings = settings
+        self._settings, self._row_functions = settings, functions
         self._function = None if transform is None else UserFunction(transform)
         self._transform = Transform(self._function) if self._function else None
         self._output, self._metrics = OutputQueue(settings.start(state)), Metrics()
@@ -47,9 +52,14 @@ class Stream:
         self._thread.cancel_with(self)
         self._closed = self._finished = False
 
+    @classmethod
+    def _from_recipe(cls, recipe: Recipe, options: StreamOptions) -> Self:
+        settings, decoder, stages, functions = recipe
+        return cls(settings, decoder, options.get("state"), options.get("transform"), stages, functions)
+
     @property
     def epoch(self) -> int | None:
-        """The epoch of the last batch received."""
+        """The epoch of the last row received; in a mix, the lowest of the sources'."""
         return (self._output.last or self._output.state).epoch
 
     @property
@@ -70,7 +80,12 @@ class Stream:
 
     def stats(self) -> Stats:
         """Return what the stream has done so far, and what holds it back."""
-        return self._metrics.snapshot(self._output.last.records if self._output.last else 0)
+        last, start = self._output.last, self._output.state
+        stats = self._metrics.snapshot(last.records if last else 0)
+        if not (isinstance(self._settings, RowSettings) and isinstance(start, RowState)):
+            return stats
+        sources = self._settings.source_stats(start.position, last.after() if last else start.position)
+        return dataclasses.replace(stats, sources=sources)
 
     def __bool__(self) -> bool:
         return True
@@ -78,6 +93,8 @@ class Stream:
     def __len__(self) -> int:
         """Return this rank's batches for the whole run. It waits for the index, unless `async with` has."""
         self._settings.require_length()
+        if (length := self._settings.fixed_length) is not None:
+            return length
         output = self._output
         if not output.begun:
             self._start()
@@ -85,6 +102,7 @@ class Stream:
         if not output.begun:
             self._thread.stop()
             raise self._ending(RuntimeError)
+        assert isinstance(self._settings, Settings) and isinstance(output.state, State)
         assert output.state.records is not None
         return self._settings.run_length(output.state.records, output.state)
 
@@ -204,7 +222,7 @@ class Stream:
 
 @spell_out_options
 def stream(
-    files: Files,
+    files: Input,
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
@@ -212,17 +230,24 @@ def stream(
 ) -> Stream:
     """Stream the Examples in TFRecord files as batches: dicts of numpy arrays.
 
-    files: a path, glob, folder, `name@N` or URL, or a list of these.
+    files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Source` or a `Mix`.
     features, sequence_features: names to features. With neither, they are inferred.
-    epochs: None repeats for ever. A batch never spans two epochs.
+    epochs: None repeats for ever. A batch spans two epochs only in a row stream, which is one with
+        filter, flat_map, pack or a Mix.
     first_epoch: the number of the first epoch, which picks its order.
     steps: stop after this many batches in all, counted across resumes.
     drop_remainder: leave out each epoch's last batch if it is short.
+    pad_remainder: fill short batches, add a boolean `_mask` to all, and go on with masked ones to `steps`.
+    filter: a pure function from some records, as a batch, to a boolean mask of those to keep.
+    flat_map: a pure function from one record to a dict of columns, or None for no rows. If it has a
+        parameter `rng`, it gets a generator that depends on the seed, the epoch and the record.
+    pack: a `Pack`, to pack rows of tokens to one length.
+    origin: add `_file` and `_record` and, in a mix, `_source`. Packed rows have only `_source`.
     shuffle: True, or a `Shuffle`.
     shard: this rank's share, as a `Shard`.
     indexed: whether to plan with an index of the files. None: only for `shard` or `subset`.
     subset: a slice of record numbers, in file order.
-    state: continue from a `state_dict()`.
+    state: continue from a `state_dict()`, or from a list with that of each rank.
     transform: a function of a batch. A plain one runs on threads, a coroutine function on
         your loop. If it has a parameter `rng`, it gets a generator that resumes exactly.
     compression: "auto" (by content, for each file), "none", "gzip" or "zlib".
@@ -230,11 +255,13 @@ def stream(
     storage_options: for fsspec.
     limits: threads, memory, timeouts and retries.
     """
-    decoder = decoder_for(features, sequence_features)
-    return Stream(Settings(files, options), decoder, options.get("state"), options.get("transform"))
+    return Stream._from_recipe(make_recipe(files, features, sequence_features, options), options)
 
 
 @spell_out_options
-def records(files: Files, **options: Unpack[StreamOptions]) -> Stream:
-    """Stream payloads of any kind. Each batch is a `list[bytes]`; the options are those of `stream`."""
-    return Stream(Settings(files, options), PayloadDecoder(), options.get("state"), options.get("transform"))
+def records(files: Input, **options: Unpack[StreamOptions]) -> Stream:
+    """Stream payloads of any kind. Each batch is a `list[bytes]`.
+
+    The options are those of `stream`, but for flat_map, pack, pad_remainder and origin, which need columns.
+    """
+    return Stream._from_recipe(make_recipe(files, None, None, options, payloads=True), options)

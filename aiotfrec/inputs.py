@@ -16,7 +16,7 @@ from ._format.frames import FRAME_BYTES
 from ._io.context import IOContext, list_files
 from ._io.spec import FileSpec
 from ._options import Limits, whole_number
-from ._pipeline.build import Stages
+from ._pipeline.branch import Stages
 from ._pipeline.settings import Settings, StreamOptions
 from ._pipeline.skip import end_epoch_before_error
 from ._ragged import object_array

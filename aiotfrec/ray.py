@@ -24,7 +24,7 @@ from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
 from ._options import MIB, Limits
 from ._order.state import fingerprint
-from ._pipeline.build import Stages
+from ._pipeline.branch import Stages
 from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
 from ._pipeline.plan import Plan

@@ -18,7 +18,7 @@ from ._format.tfds_splits import select_split
 from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset
-from ._pipeline.build import Stages
+from ._pipeline.branch import Stages
 from ._pipeline.settings import Settings, Slices, StreamOptions
 from ._storage.files import File, public
 from ._storage.listing import PathLike

@@ -16,7 +16,7 @@ from ._options import Shard, whole_number
 from ._order.shares import cut
 from ._order.state import Position, State, load_state
 from ._pipeline.block_order import read_blocks
-from ._pipeline.build import Stages
+from ._pipeline.branch import Stages
 from ._pipeline.settings import DatasetOptions, Settings
 from ._storage.listing import Files
 from ._stream import Stream

@@ -8,7 +8,7 @@ from .._format.decode import PayloadDecoder
 from .._format.infer import as_example
 from .._io.spec import FileSpec
 from .._options import MIB
-from .._pipeline.build import Stages
+from .._pipeline.branch import Stages
 from .._pipeline.settings import Settings
 from .._pipeline.skip import end_epoch_before_error
 from .._stream import Stream

@@ -1,7 +1,7 @@
 """From records to columns, and from columns to batches."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +47,7 @@ class PayloadDecoder:
     """The decoder of `records()`: one column, which is the batch."""
 
     slow = False
+    pad_values: Mapping[str, Any] = {}
 
     def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
         allowance.charge(count_records(source) * BYTES_OBJECT_BYTES)
@@ -54,6 +55,12 @@ class PayloadDecoder:
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [columns[0][cut] for cut in cuts]
+
+    def unpadded(self, columns: list[Any]) -> Any:
+        return object_array(columns[0])
+
+    def blank(self) -> Any:
+        return []
 
 
 class Decoder:
@@ -73,6 +80,9 @@ class Decoder:
         features, sequence_features = feature_maps(features, sequence_features)
         self.fields = [self._adapt(field) for field in compile_fields(features, sequence_features)]
         self.slow = any(field.codec and field.codec.slow for field in self.fields)
+        self.pad_values = {
+            field.name: field.pad_value for field in self.fields if field.pad_value is not None
+        }
         variable = sum(field.layout in (Layout.RAGGED, Layout.STEPS) for field in self.fields)
         self._row_bytes = variable * _VARIABLE_ROW_BYTES
         self._batch_bytes = (len(self.fields) + 2 * variable) * _ARRAY_BYTES
@@ -141,6 +151,21 @@ class Decoder:
                 if field.lengths_key:
                     batch[field.lengths_key] = lengths
         return batches
+
+    def unpadded(self, columns: list[Any]) -> Any:
+        """Return all rows as one batch, but with a `Ragged` for each of the features in `pad_values`."""
+        if not self.pad_values:
+            return self.batches(columns, [slice(0, None)])[0]
+        batch = {}
+        for field, column in zip(self.fields, columns, strict=True):
+            batch[field.name] = column
+            if field.lengths_key:
+                batch[field.lengths_key] = column.row_lengths
+        return batch
+
+    def blank(self) -> Any:
+        """Return a batch of no rows."""
+        return self.batches(self.decode([], Allowance())[0], [slice(0, 0)])[0]
 
     def _adapt(self, field: Field) -> Field:
         """For subclasses: change how a field is decoded."""

@@ -37,6 +37,7 @@ class BlockRecords:
 
     def __init__(self) -> None:
         self.pieces: list[Chunk | CorruptRange] = []
+        self.files: list[int] = []  # of each piece that is a `Chunk`
         self.size = 0  # of the blocks, in bytes
         self.count = 0
         self._keeps: list[tuple[int, Sequence[int]]] = []
@@ -83,7 +84,9 @@ class BlockRecords:
         self._keeps.append((self.count, read.keep))
         row = 0
         for piece in pieces:
-            if isinstance(piece, CorruptRange) and row in read.keep:
+            if isinstance(piece, Chunk):
+                self.files.append(read.file)
+            elif row in read.keep:
                 log_skip(piece)
             row += len(piece)
         self.count += row

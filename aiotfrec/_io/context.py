@@ -1,10 +1,12 @@
 """What all readers of one stream or job share, and how such a job is started."""
 
 import contextlib
+import copy
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from .._options import MIB
 from .._storage.files import File
@@ -39,7 +41,13 @@ class IOContext:
         self.limits, self.metrics = spec.limits, metrics
         self.tasks = Coordinator()
         self.memory = Memory(self.limits, window_bytes)
-        self.storage = Storage(self.limits, spec.storage_options, self.memory.buffers, metrics)
+        self.storage = Storage(
+            self.limits, spec.storage_options, self.memory.buffers, metrics, DaemonPool("io")
+        )
+        self._storages = [(spec.storage_options, self.storage)]
+        self.look_ahead = max(
+            2 * self.limits.readers, 256
+        )  # files or blocks that are opened before their turn
         threads = self.limits.decoders
         self.workers = Workers(
             DaemonPool("decode", threads),
@@ -47,6 +55,30 @@ class IOContext:
             DaemonPool("inflate", threads + 1),  # One is often between two steps.
             DaemonPool("transform", threads),
         )
+
+    def with_storage(self, spec: FileSpec) -> Self:
+        """Return this context with the clients for other `storage_options`."""
+        part, options = copy.copy(self), spec.storage_options
+        if not (storage := next((storage for known, storage in self._storages if known == options), None)):
+            storage = Storage(self.limits, options, self.memory.buffers, self.metrics, self.storage.threads)
+            self._storages.append((options, storage))
+        part.storage = storage
+        return part
+
+    def share(self, fraction: float, window_bytes: int, metrics: Metrics | None = None) -> Self:
+        """Return the context of one source: the same threads and clients, and a part of the memory.
+
+        A source waits until its rows are wanted, so with a common budget it could starve the others.
+        """
+        part, limits = copy.copy(self), self.limits
+        part.limits = replace(
+            limits,
+            buffer_bytes=max(int(limits.buffer_bytes * fraction), min(limits.buffer_bytes, MIB)),
+            prefetch=max(math.ceil(limits.prefetch * fraction), min(limits.prefetch, 2)),
+        )
+        part.memory, part.metrics = Memory(part.limits, window_bytes, self.memory), metrics or self.metrics
+        part.look_ahead = math.ceil(self.look_ahead * fraction) or 1
+        return part
 
     def files_at_once(self, files: Sequence[File]) -> int:
         """Return how many of these files a job should walk side by side."""
@@ -62,7 +94,10 @@ class IOContext:
         for pool in self.workers:
             pool.shutdown()
         try:
-            await self.storage.aclose()
+            async with contextlib.AsyncExitStack() as stack:
+                stack.callback(self.storage.threads.shutdown)
+                for _, storage in self._storages:
+                    stack.push_async_callback(storage.aclose)
         finally:
             self.memory.close()
             deadline = time.monotonic() + _STUCK_SECONDS

@@ -2,7 +2,7 @@
 
 import math
 
-from .._buffers import Allowance, BufferPool
+from .._buffers import Allowance, BufferPool, HeapAnchors
 from .._format.records import Chunk, CorruptRange
 from .._options import KIB, MIB, Limits
 from .._tasks.limiter import Budget
@@ -21,10 +21,12 @@ class Memory:
     inflated: bytes that were decompressed, but not yet framed.
     records: framed records and shuffle windows, until they are decoded.
     groups: groups of decoded batches, until the caller has them. Each gets an `allowance`.
+    row_groups: the group of rows that drains, and the one that fills.
     transformed: batches that are in the transform or past it, until the caller has them.
     """
 
-    def __init__(self, limits: Limits, window_bytes: int = 0) -> None:
+    def __init__(self, limits: Limits, window_bytes: int = 0, whole: "Memory | None" = None) -> None:
+        """One source of a row stream has budgets of its own, and the pools of the `whole` stream."""
         self._total, quarter = limits.buffer_bytes, limits.buffer_bytes // 4
         self.reads = Budget(2 * quarter)
         self.inflated = Budget(quarter)
@@ -32,8 +34,10 @@ class Memory:
         self.groups = Budget(limits.prefetch)
         self.transformed = Budget(limits.prefetch)
         self.group_bytes = min(_GROUP_BYTES, self._total // 16)  # what a group should take, raw or decoded
-        self.buffers = BufferPool(window_bytes + quarter)  # for bytes as they were read
-        self.arrays = BufferPool()  # for batches
+        self.row_groups = Budget(2)
+        self.buffers: BufferPool = whole.buffers if whole else BufferPool(window_bytes + quarter)  # as read
+        self.arrays: BufferPool = whole.arrays if whole else BufferPool()  # for batches
+        self.anchors: HeapAnchors = whole.anchors if whole else HeapAnchors()
 
     def read_ahead_bytes(self, width: int) -> int:
         """Return how far to read ahead. Plain files that are read one by one get the inflaters' share too."""
@@ -51,6 +55,7 @@ class Memory:
     def close(self) -> None:
         self.buffers.close()
         self.arrays.close()
+        self.anchors.close()
 
 
 def footprint(piece: Chunk | CorruptRange) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._errors import DecodeError, logger
 from .._format.records import CorruptRange
@@ -20,6 +20,14 @@ class StageStats:
 
 
 @dataclass(frozen=True)
+class SourceStats:
+    """One source's figures in `Stats.sources`."""
+
+    rows: int  # in the batches that you have received
+    epoch: int  # of the last of them
+
+
+@dataclass(frozen=True)
 class Stats:
     """A snapshot of a stream.
 
@@ -30,6 +38,9 @@ class Stats:
     repeated: rows that were repeated to keep the shape under `drop_remainder`.
     bottleneck: "storage", "decoding", "transform" or "consumer".
     stages: figures for each stage. Their names may change between releases.
+    truncated: rows that `Pack(overflow="truncate")` has cut short.
+    padding: the share of padding in the rows that have been packed, from 0 to 1.
+    sources: figures for each source of a `Mix`.
     """
 
     records: int
@@ -39,6 +50,9 @@ class Stats:
     repeated: int
     bottleneck: str
     stages: dict[str, StageStats]
+    truncated: int = 0
+    padding: float = 0.0
+    sources: dict[str, SourceStats] = field(default_factory=dict)
 
 
 class Stopwatch:
@@ -67,7 +81,8 @@ class Metrics:
     """The live counters behind `Stats`. Each has one thread that writes it; any thread may read them."""
 
     def __init__(self) -> None:
-        self.bytes = self.retries = self.skipped = self.repeated = 0
+        self.bytes = self.retries = self.skipped = self.repeated = self.truncated = 0
+        self._packed = 0, 0
         self.waits = {
             name: Stopwatch() for name in ("read", "inflate", "frame", "decode", "transform", "deliver")
         }
@@ -84,6 +99,9 @@ class Metrics:
         finally:
             self._fills = {}
 
+    def count_packed(self, places: int, padding: int) -> None:
+        self._packed = self._packed[0] + places, self._packed[1] + padding
+
     def note_first_batch(self) -> None:
         self._first_batch = time.perf_counter(), self.waits["deliver"].seconds
 
@@ -96,9 +114,8 @@ class Metrics:
             name: StageStats(min(fills[name](), 1.0) if name in fills else 0.0, watch.seconds)
             for name, watch in self.waits.items()
         }
-        return Stats(
-            records, self.bytes, self.retries, self.skipped, self.repeated, self.bottleneck(), stages
-        )
+        counts, (places, padding) = (self.bytes, self.retries, self.skipped, self.repeated), self._packed
+        return Stats(records, *counts, self.bottleneck(), stages, self.truncated, padding / (places or 1))
 
     def bottleneck(self) -> str:
         waits = {name: watch.seconds for name, watch in self.waits.items()}

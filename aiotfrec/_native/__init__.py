@@ -1,7 +1,7 @@
 """The C kernels, if they were built and `AIOTFREC_BACKEND` allows them.
 
 The kernels know nothing of Python and run without the GIL, so they also build for the fuzzer. Only
-module.c and the bind_*.c files touch Python objects. Each kernel has a portable twin in `_format`.
+module.c and the bind_*.c files touch Python objects. Each kernel has a portable twin in Python.
 """
 
 import os

@@ -61,6 +61,23 @@ def frame_rows(columns: tuple[tuple[Any, ...], ...], offsets: NDArray[Any], /) -
     A column is (key, kind, present, row_splits, values, value_splits), as in encode.h.
     """
 
+def best_fit(sizes: NDArray[Any], widths: NDArray[Any], max_segments: int, bins: NDArray[Any], /) -> int:
+    """Fill in the bin of each item of `sizes[item, column]`, and return the number of bins. All are int64."""
+
+def fill_packed(
+    parts: tuple[NDArray[Any], ...],
+    segments: NDArray[Any],
+    splits: NDArray[Any],
+    values: NDArray[Any],
+    ids: NDArray[Any],
+    positions: NDArray[Any],
+    /,
+) -> None:
+    """Fill packed rows with their segments, which are int64 (part, start, length), as in packing.h."""
+
+def schedule_mix(weights: NDArray[Any], lags: NDArray[Any], picks: NDArray[Any], /) -> None:
+    """Fill in the source of each row, and bring `lags` up to date. All are int64."""
+
 def resize(
     pixels: object,
     out: NDArray[Any],

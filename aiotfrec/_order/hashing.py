@@ -19,6 +19,9 @@ class Purpose(IntEnum):
     OFFSET = 2
     WINDOW = 3
     TRANSFORM = 4
+    FLAT_MAP = 5
+    GROUP = 6
+    PACKED = 7
 
 
 def key(*numbers: int) -> int:

@@ -25,6 +25,11 @@ def cut(total: int, world_size: int, rank: int, even: bool) -> range:
     return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))
 
 
+def rank_in_turn(total: int, world_size: int, rank: int, epoch: int) -> int:
+    """Return whose share a rank of a row stream takes. With too few to go round, the ranks take turns."""
+    return (rank - epoch * total) % world_size if total < world_size else rank
+
+
 def files_of_rank(count: int, world_size: int, rank: int, seed: int | None, epoch: int) -> list[int]:
     """Without an index, ranks are dealt whole files."""
     order = range(count) if seed is None else permutation(count, key(Purpose.RUNS, seed, epoch)).tolist()

@@ -1,7 +1,8 @@
 """A stream's position, and its saved form. docs/shuffling.md gives the format."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._options import whole_number
@@ -59,60 +60,102 @@ class State:
         return 2 if "run_bytes" in (self.order.get("shuffle") or {}) else 1
 
     def to_dict(self) -> dict[str, Any]:
-        saved: dict[str, Any] = _as_json({"version": self.version, **asdict(self)})
-        if self.position.intact is None:
-            del saved["position"]["intact"]
-        return saved
+        saved = {"version": self.version, **vars(self), "position": position_dict(self.position)}
+        return as_json(saved)  # type: ignore[no-any-return]
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_json(item) for name, item in value.items()}
-    return [_as_json(item) for item in value] if isinstance(value, tuple | list) else value
+def position_dict(position: Position) -> dict[str, Any]:
+    return {name: value for name, value in vars(position).items() if value is not None}
 
 
-def load_state(saved: Any) -> State:
-    """Check the form of what `state_dict()` once returned."""
+def as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: as_json(item) for name, item in value.items()}
+    return [as_json(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def natural(value: Any, minimum: int = 0) -> int:
+    return whole_number("a number", value, minimum)
+
+
+def optional(value: Any) -> int | None:
+    return None if value is None else natural(value)
+
+
+def check_version(saved: Any) -> None:
     if not isinstance(saved, Mapping) or "version" not in saved:
-        raise ValueError(f"state must be a dict from state_dict(), not {saved!r:.80}")
+        raise ValueError(f"state must be a dict from state_dict(), or a list of them, not {saved!r:.80}")
     if saved["version"] not in _VERSIONS:
         raise ValueError(
             f"the state has format version {saved['version']!r}, but this release reads up to {_VERSIONS[-1]}"
         )
 
-    def natural(value: Any, minimum: int = 0) -> int:
-        return whole_number("a number", value, minimum)
 
+def is_row_state(saved: Mapping[str, Any]) -> bool:
+    return saved["version"] == 2 and "sources" in saved
+
+
+@contextlib.contextmanager
+def reading_state() -> Iterator[None]:
+    """Turn whatever a wrong form causes into one error."""
     try:
-        at, files = saved["position"], saved["files"]
-        position = Position(
-            history=tuple((natural(world_size, 1), natural(rows)) for world_size, rows in at["history"]),
-            cursors=tuple(Cursor(*map(natural, cursor)) for cursor in at["cursors"]),
-            **{name: natural(at[name]) for name in ("epoch", "window", "next_run", "rows")},
-            intact=natural(at["intact"]) if "intact" in at else None,
-        )
-        epoch, step, records = (
-            None if saved[n] is None else natural(saved[n]) for n in ("epoch", "step", "records")
-        )
-        if files is not None:
-            files = {name: natural(files[name]) for name in ("count", "bytes")} | {
-                name: list(files[name]) for name in ("names", "sizes")
-            }
-        state = State(position, _as_json(dict(saved["order"])), epoch, step, files, records)
-        if state.version != saved["version"]:
-            raise ValueError(f"its options belong to version {state.version}")
-        return state
-    except (KeyError, TypeError, ValueError) as error:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the state is damaged, or not from state_dict(): {error!r}") from None
 
 
-def check_order(saved: dict[str, Any], current: dict[str, Any]) -> None:
+def load_position(saved: Mapping[str, Any]) -> Position:
+    return Position(
+        history=tuple((natural(world_size, 1), natural(rows)) for world_size, rows in saved["history"]),
+        cursors=tuple(Cursor(*map(natural, cursor)) for cursor in saved["cursors"]),
+        **{name: natural(saved[name]) for name in ("epoch", "window", "next_run", "rows")},
+        intact=natural(saved["intact"]) if "intact" in saved else None,
+    )
+
+
+def load_fingerprint(saved: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if saved is None:
+        return None
+    numbers = {name: natural(saved[name]) for name in ("count", "bytes")}
+    return numbers | {name: list(saved[name]) for name in ("names", "sizes")}
+
+
+def load_state(saved: Any) -> State:
+    """Check the form of what `state_dict()` once returned."""
+    check_version(saved)
+    if is_row_state(saved):
+        raise ValueError(
+            "the state is for a stream with filter, flat_map, pack or Mix, but this one has none"
+        )
+    with reading_state():
+        epoch, step, records = (optional(saved[name]) for name in ("epoch", "step", "records"))
+        position, files = load_position(saved["position"]), load_fingerprint(saved["files"])
+        state = State(position, as_json(dict(saved["order"])), epoch, step, files, records)
+        if state.version != saved["version"]:
+            raise ValueError(f"its options belong to version {state.version}")
+        return state
+
+
+def own_state(saved: Any, rank: int, world_size: int) -> State:
+    """Return a rank's start, from one state or from the states of all ranks, in their order."""
+    if not isinstance(saved, list | tuple) or not saved:
+        return load_state(saved)
+    states = list(map(load_state, saved))
+    if len(states) == world_size:
+        return states[rank]
+    if any(state != states[0] for state in states):
+        raise ValueError(
+            f"the list has {len(states)} states for {world_size} ranks, and they differ; to resume on "
+            "another world size, the stream must be indexed, and all ranks must have saved at the same step"
+        )
+    return states[0]
+
+
+def check_order(saved: dict[str, Any], current: dict[str, Any], whose: str = "the stream") -> None:
     for name, value in current.items():
         if saved.get(name) != value:
             hint = "; only an indexed stream can resume on another rank or world size" * (name == "shard")
-            raise ValueError(
-                f"the state is for {name}={saved.get(name)!r}, but the stream has {value!r}{hint}"
-            )
+            raise ValueError(f"the state is for {name}={saved.get(name)!r}, but {whose} has {value!r}{hint}")
 
 
 def check_window(start: Position, records: int, damage: str | None) -> Position:

@@ -11,6 +11,7 @@ from .._ragged import concatenate
 from .._tasks.channel import Channel
 from .decode import AnyDecoder
 from .items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
+from .origin import OriginCutter
 from .positions import BatchPosition, PositionMap
 from .settings import Settings
 
@@ -20,7 +21,7 @@ async def cut_batches(
     outbox: Channel[BatchGroup],
     io: IOContext,
     settings: Settings,
-    decoder: AnyDecoder,
+    decoder: AnyDecoder | OriginCutter,
     first_step: int,
 ) -> None:
     """Send a group of batches, perhaps an empty one, for each item, until `steps` are reached."""
@@ -52,7 +53,9 @@ class _Batcher:
     the edge of a window, in a batch that is larger than the budget, or after a skipped record.
     """
 
-    def __init__(self, io: IOContext, settings: Settings, decoder: AnyDecoder, step: int) -> None:
+    def __init__(
+        self, io: IOContext, settings: Settings, decoder: AnyDecoder | OriginCutter, step: int
+    ) -> None:
         self._io, self._settings, self._decoder = io, settings, decoder
         self._step, self._records = step, 0
         self._epoch_first_step = step

@@ -1,8 +1,8 @@
 """The source stage with an index: it reads the blocks that each epoch's plan asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,15 +12,18 @@ from .._io.blocks import BlockRecords, open_blocks
 from .._io.context import IOContext
 from .._io.memory import footprint
 from .._io.records import RecordReader, RecordReaders
+from .._order.backlog import Backlog, Dealer
 from .._order.blocks import BlockRead
 from .._order.plan import EpochPlan, Window
 from .._order.schedule import RankEpoch
+from .._order.shares import Segment
 from .._order.state import Position
 from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
 from .items import EpochEnd, Raw, RecordBatch
 from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
 from .plan import Plan
+from .positions import RecordPosition
 from .settings import Settings
 
 _ADVICE_SECONDS = 5.0  # of the caller's waiting
@@ -35,15 +38,76 @@ class _Block(NamedTuple):
     window: Window
 
 
+class _LegShare(NamedTuple):
+    """The first leg of a backlog, as the `RankEpoch` that it stands for in a row stream."""
+
+    backlog: Backlog
+    start: int = 0
+    holes: int = 0
+
+    @property
+    def epoch(self) -> int:
+        return self.backlog.epoch
+
+    @property
+    def first_world_size(self) -> int:
+        return self.backlog.legs[0].world_size
+
+    @property
+    def segments(self) -> Sequence[Segment]:
+        return self.backlog.legs[0].segments
+
+    def position_at(self, row: int) -> Backlog:
+        return self.backlog.after(row)
+
+
+_Share: TypeAlias = RankEpoch | _LegShare
+
+
 async def read_blocks(
     outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan, batches: range | None = None
 ) -> None:
     """Send this rank's share of each epoch; with `batches`, only the records of those batches of it."""
+    assert plan.table
+    schedule = settings.schedule(plan.table.records)
+    if schedule.total and not schedule.epoch(Position(0)).stop:
+        logger.warning("%d records make no batch for each of %d ranks", schedule.total, settings.world_size)
+    shares = (
+        (
+            schedule.epoch(start, batches),
+            EpochEnd(start.epoch, start == Position(start.epoch) and batches is None),
+        )
+        for start in epoch_starts(settings, plan.state.position)
+    )
+    await _read_shares(outbox, io, settings, plan, shares)
+
+
+async def read_backlog(
+    outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan, backlog: Backlog
+) -> None:
+    """Send the records of a row stream's source. Each leg ends as an epoch does."""
+    assert plan.table
+    dealer = Dealer(len(settings.subset_of(plan.table.records)), settings.rank, settings.world_size)
+
+    def shares(left: Backlog) -> Iterator[tuple[_Share, EpochEnd]]:
+        while settings.epochs_end is None or left.epoch < settings.epochs_end:
+            current = left if left.legs else left.dealt(dealer, left.epoch + 1)
+            whole, left = not left.legs, current.after(current.legs[0].records)
+            yield _LegShare(current), EpochEnd(current.epoch, whole, left)
+
+    await _read_shares(outbox, io, settings, plan, shares(backlog))
+
+
+async def _read_shares(
+    outbox: Channel[Raw],
+    io: IOContext,
+    settings: Settings,
+    plan: Plan,
+    shares: Iterator[tuple[_Share, EpochEnd]],
+) -> None:
     table, shuffle = plan.table, settings.shuffle
     assert table
-    subset, schedule = settings.subset_of(table.records), settings.schedule(table.records)
-    if subset and not schedule.epoch(Position(0)).stop:
-        logger.warning("%d records make no batch for each of %d ranks", len(subset), settings.world_size)
+    subset = settings.subset_of(table.records)
     width = 1  # Runs of a single block are read one after another.
     if shuffle and shuffle.run_bytes:
         width = max(min(shuffle.interleave, len(table.run_starts(False, shuffle.run_bytes)) - 1), 1)
@@ -54,22 +118,22 @@ async def read_blocks(
         shuffle and not shuffle.run_bytes and (table.seekable & (np.diff(table.file_starts) > 1)).any()
     )
 
-    def steps(readers: RecordReaders) -> Iterator[RankEpoch | _Block | EpochEnd]:
-        for position in epoch_starts(settings, plan.state.position):
-            yield (share := schedule.epoch(position, batches))
-            epoch = EpochPlan(table, subset, shuffle, settings.even, position.epoch)
+    def steps(readers: RecordReaders) -> Iterator[_Share | _Block | EpochEnd]:
+        for share, end in shares:
+            yield share
+            epoch = EpochPlan(table, subset, shuffle, settings.even, share.epoch)
             for segment in share.segments:
                 windows = epoch.windows(share.first_world_size, segment)
                 reader_for = open_blocks(readers, plan.files, settings.spec.skip)
                 yield from (
                     _Block(read, reader_for(read), window) for window in windows for read in window.reads
                 )
-            yield EpochEnd(position.epoch, position == Position(position.epoch) and batches is None)
+            yield end
 
     with RecordReaders(io, width, compact=shuffle is not None) as readers:
         upcoming = look_ahead(steps(readers), io, width)
         for share in upcoming:
-            assert isinstance(share, RankEpoch)
+            assert isinstance(share, RankEpoch | _LegShare)
             sender = _EpochSender(outbox, io, share)
             while isinstance(step := next(upcoming), _Block):
                 await sender.add(step)
@@ -95,7 +159,7 @@ def _advise_run_bytes(io: IOContext) -> bool:
 class _EpochSender:
     """Collects one epoch's blocks into windows or groups, and sends each on with its position."""
 
-    def __init__(self, outbox: Channel[Raw], io: IOContext, share: RankEpoch) -> None:
+    def __init__(self, outbox: Channel[Raw], io: IOContext, share: _Share) -> None:
         self._outbox, self._io, self._share = outbox, io, share
         self._row = share.start  # the next one to be sent
         self._blocks, self._lease = BlockRecords(), Lease(io.memory.records, 0)
@@ -118,7 +182,9 @@ class _EpochSender:
     async def add_holes(self) -> None:
         """Make up for the row that this rank may have less than the others."""
         refs = RecordRefs.holes_only(self._share.holes)
-        await send(self._outbox, RecordBatch(self._share.epoch, refs, 0, self._advance(refs), self._lease))
+        await send(
+            self._outbox, RecordBatch(self._share.epoch, refs, [], 0, self._advance(refs), self._lease)
+        )
 
     async def _send(self, window: Window) -> None:
         io, epoch, blocks, lease = self._io, self._share.epoch, self._blocks, self._lease
@@ -126,19 +192,19 @@ class _EpochSender:
         keep, record_bytes = blocks.keep(), blocks.size / (blocks.count or 1)
         if window.seed is None or window.rows is None:
             refs = RecordRefs.of(blocks.pieces) if keep is None else RecordRefs.of(blocks.pieces)[keep]
-            records = RecordBatch(epoch, refs, record_bytes, self._advance(refs), lease)
+            records = RecordBatch(epoch, refs, blocks.files, record_bytes, self._advance(refs), lease)
         else:
             wanted = slice(window.rows.start, window.rows.stop)
             refs = await shuffled_window(io, blocks.pieces, keep, window.seed, wanted)
-            records = window_item(io, epoch, refs, record_bytes, self._advance(refs), lease)
+            records = window_item(io, epoch, refs, blocks.files, record_bytes, self._advance(refs), lease)
         if refs.holes:
             io.metrics.skipped += int((refs.refs == HOLE).sum())
         await send(self._outbox, records)
 
-    def _advance(self, refs: RecordRefs) -> "partial[Position]":
+    def _advance(self, refs: RecordRefs) -> "partial[RecordPosition]":
         first, self._row = self._row, self._row + len(refs)
         return partial(_after_rows, self._share, first)
 
 
-def _after_rows(share: RankEpoch, first: int, rows: int) -> Position:
+def _after_rows(share: _Share, first: int, rows: int) -> RecordPosition:
     return share.position_at(first + rows)

@@ -9,12 +9,12 @@ decodes fewer batches, and the rest of it follows as a further task.
 import asyncio
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from .._buffers import Allowance, AllowanceExceededError, HeapAnchors
+from .._buffers import Allowance, AllowanceExceededError
 from .._errors import DecodeError, out_of_memory
 from .._format.decode import Decoder, PayloadDecoder
 from .._format.padded import Batching
@@ -29,7 +29,7 @@ from .positions import Excerpt, PositionMap
 
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 
-_MAX_TASK_BATCHES = 256
+_MAX_TASK_BATCHES, _MAX_TASK_RECORDS = 256, 16384  # A slow decoder gets one batch, or 64 records.
 
 
 async def submit_decodes(
@@ -37,10 +37,14 @@ async def submit_decodes(
     outbox: Channel["DecodeTask | EpochEnd"],
     io: IOContext,
     decoder: AnyDecoder,
-    batch_size: int,
+    batch_size: int | None,
+    identify: bool,
 ) -> None:
-    """Start a task for each group of batches. `Memory.groups` limits how far decoding runs ahead."""
-    pool, pending = _DecoderPool(io, decoder), _PendingRecords(batch_size)
+    """Start a task for each group of batches. `Memory.groups` limits how far decoding runs ahead.
+
+    With no `batch_size`, records are cut anywhere. With `identify`, their positions can give their origins.
+    """
+    pool, pending = _DecoderPool(io, decoder, bool(batch_size), identify), _PendingRecords(batch_size or 1)
 
     async def submit(flush: bool) -> None:
         # A small task waits for more records, but only for those that are already in the inbox.
@@ -52,8 +56,8 @@ async def submit_decodes(
         async for item in inbox:
             if isinstance(item, EpochEnd):
                 await submit(flush=True)
-                pending = _PendingRecords(batch_size)
-                await outbox.put(EpochEnd(item.epoch, item.whole, (await io.memory.groups.lease(),)))
+                pending = _PendingRecords(pending.batch_size)
+                await outbox.put(replace(item, leases=(await io.memory.groups.lease(),)))
                 continue
             pending.add(item)
             # Holding on to most of the budget for the rest of a batch could starve the readers.
@@ -120,14 +124,16 @@ class _PendingRecords:
         self.begun = (self.begun + rows) % self.batch_size
         return front
 
-    def peek(self, rows: int) -> tuple[list[RecordRefs], PositionMap]:
+    def peek(self, rows: int, identify: bool) -> tuple[list[RecordRefs], PositionMap]:
         """Return the first `rows` and their positions."""
         parts, excerpts = [], []
         for item, start, stop in self._parts:
             parts.append(part := item.refs[start : min(start + rows, stop)])
             # A view would keep all of a window's references alive, and `copy` would give up the GIL.
             refs = np.frombuffer(part.refs.tobytes(), np.int64)
-            excerpts.append(Excerpt(item.position_after, start, part.paths, refs))
+            excerpts.append(
+                Excerpt(item.position_after, start, part.paths, refs, item.numbering() if identify else None)
+            )
             if not (rows := rows - len(part)):
                 break
         return parts, PositionMap(excerpts)
@@ -149,11 +155,13 @@ class DecodeTask:
 class _DecoderPool:
     """Runs decodes on threads, and sizes them by the memory that the last one took."""
 
-    def __init__(self, io: IOContext, decoder: AnyDecoder) -> None:
-        self._memory, self._decoder = io.memory, decoder
+    def __init__(self, io: IOContext, decoder: AnyDecoder, batched: bool, identify: bool) -> None:
+        self._memory, self._decoder, self._batched, self._identify = io.memory, decoder, batched, identify
+        self._max_batches = (_MAX_TASK_BATCHES if batched else _MAX_TASK_RECORDS) // (
+            _MAX_TASK_BATCHES if decoder.slow else 1
+        )
         # protobuf holds the GIL: a second thread would add no speed, only a second heap to fault in.
         self._threads = io.workers.decode if backend == "native" or decoder.slow else io.workers.serial
-        self._anchors = HeapAnchors()
         self._row_bytes = math.inf  # decoded. Until it has been measured, a task is one batch.
 
     def fills_a_task(self, records: _PendingRecords) -> bool:
@@ -176,10 +184,8 @@ class _DecoderPool:
 
     def _task_batches(self, records: _PendingRecords) -> tuple[int, int]:
         """Return how many batches a task usually gets, and the most, which leaves its allowance a margin."""
-        if self._decoder.slow:
-            return 1, 1
         rows = self._memory.group_bytes / max(records.record_bytes, self._row_bytes, 1.0)
-        batches = min(rows / records.batch_size, _MAX_TASK_BATCHES)
+        batches = min(rows / records.batch_size, self._max_batches)
         most = max(int(1.75 * batches), 1)
         return min(max(math.ceil(batches), 1), most), most
 
@@ -191,8 +197,8 @@ class _DecoderPool:
         while True:
             batches = -(-(records.begun + rows) // size)
             allowance = self._memory.allowance(batches)
-            parts, positions = records.peek(rows)
-            batching = Batching(min(size - records.begun, rows), min(size, rows))
+            parts, positions = records.peek(rows, self._identify)
+            batching = Batching(min(size - records.begun, rows), min(size, rows)) if self._batched else None
             try:
                 columns, good, failures = decode_records(self._decoder, parts, allowance, batching)
                 break
@@ -207,7 +213,7 @@ class _DecoderPool:
 
     def _anchor_heap(self, result: asyncio.Future[tuple[ColumnBatch, list[Lease]]]) -> None:
         if not result.cancelled() and not result.exception():
-            self._anchors.add(max(map(_last_bytes, result.result()[0].columns), key=len, default=b""))
+            self._memory.anchors.add(max(map(_last_bytes, result.result()[0].columns), key=len, default=b""))
 
 
 def decode_records(

@@ -50,7 +50,9 @@ async def read_files(outbox: Channel[Raw], io: IOContext, settings: Settings, pl
                 consumed = {cursor.run: cursor.offset for cursor in position.cursors if position.rows}
                 for run, reader in runs:
                     await send_file(outbox, io, position.epoch, run, reader, consumed.get(run, -1))
-            await outbox.put(EpochEnd(position.epoch, position == Position(position.epoch)))
+            await outbox.put(
+                EpochEnd(position.epoch, position == Position(position.epoch), Position(position.epoch + 1))
+            )
 
 
 async def send_file(
@@ -67,7 +69,7 @@ async def send_file(
         after = partial(_after_record, epoch, run, chunk.base, chunk.starts[first:], chunk.record + first)
         refs = RecordRefs.of([chunk])
         size = (chunk.end - chunk.offset) / len(chunk)
-        return RecordBatch(epoch, refs[first:] if first else refs, size, after, lease)
+        return RecordBatch(epoch, refs[first:] if first else refs, [reader.file.place], size, after, lease)
 
     while records := await next_batch():
         await send(outbox, records)
@@ -76,7 +78,8 @@ async def send_file(
 
 def _files_of_epoch(settings: Settings, files: Sequence[File], epoch: int) -> list[File]:
     seed = settings.shuffle.seed if settings.shuffle else None
-    return [files[i] for i in files_of_rank(len(files), settings.world_size, settings.rank, seed, epoch)]
+    rank = settings.dealt_rank(len(files), epoch)
+    return [files[i] for i in files_of_rank(len(files), settings.world_size, rank, seed, epoch)]
 
 
 def _open_runs(
@@ -117,7 +120,7 @@ async def _send_windows(
         position = replace(position, cursors=cursors, next_run=next_run)
         chunks: list[Chunk | CorruptRange] = []
         lost: list[CorruptRange] = []
-        size = 0
+        size, files = 0, []
         while active and size < shuffle.window_bytes:
             await lease.room()
             run, reader = active.popleft()
@@ -125,6 +128,7 @@ async def _send_windows(
             end = (before // BLOCK_BYTES + 1) * BLOCK_BYTES
             while reader.offset < end and (chunk := await _next_chunk(io, reader, end, lost)) is not None:
                 chunks.append(chunk)
+                files.append(reader.file.place)
                 lease.grow(footprint(chunk))
             size += reader.offset - before
             if reader.offset > before:
@@ -137,7 +141,7 @@ async def _send_windows(
         seed = window_seed(shuffle, position.epoch, rank, position.window)
         refs = await shuffled_window(io, chunks, None, seed, slice(position.rows, None))
         return window_item(
-            io, position.epoch, refs, size / (count or 1), partial(_after_rows, position), lease
+            io, position.epoch, refs, files, size / (count or 1), partial(_after_rows, position), lease
         )
 
     while active:

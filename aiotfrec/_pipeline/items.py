@@ -1,19 +1,26 @@
-"""What travels between the stages: `RecordBatch`, then `ColumnBatch`, then `BatchGroup`."""
+"""What travels between the stages: `RecordBatch`, `ColumnBatch`, perhaps `RowBatch`, and `BatchGroup`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import DecodeError
 from .._format.records import RecordRefs
-from .._order.state import Position
+from .._order.blocks import Ints
+from .._order.row_state import RowPosition
+from .._rows.columns import Columns, PadValues
 from .._tasks.limiter import Lease
-from .positions import BatchPosition, PositionMap
+from .positions import Numbering, PositionMap, Progress, RecordPosition
 
 Leases: TypeAlias = tuple[Lease, ...]
+
+
+def release(leases: Leases) -> None:
+    for lease in leases:
+        lease.release()
 
 
 @dataclass(slots=True)
@@ -22,10 +29,16 @@ class RecordBatch:
 
     epoch: int
     refs: RecordRefs
+    files: list[int]  # for each of the refs' chunks, its file's place in the list
     record_bytes: float  # of an average record
-    position_after: Callable[[int], Position]  # that many of the records. It must hold none of their data.
+    position_after: Callable[[int], RecordPosition]  # that many records. It must hold none of their data.
     lease: Lease  # of `Memory.records`, until the last record is decoded
     is_window: bool = False  # The next window may be waiting for this one's memory.
+    _numbering: Numbering | None = None
+
+    def numbering(self) -> Numbering:
+        self._numbering = self._numbering or Numbering(self.refs.chunks, self.files)
+        return self._numbering
 
 
 @dataclass(slots=True)
@@ -48,12 +61,49 @@ class ColumnBatch:
         return self.places if self.good is None else len(self.good)
 
 
+class RecordRows(NamedTuple):
+    """Which records some rows came from: the places from `first` on."""
+
+    positions: PositionMap
+    first: int
+    rows_before: Ints  # each record, and then the total
+    bytes_before: Ints | None  # likewise, of the rows' values; only if they will be grouped
+
+    def after_records(self, records: int) -> RowPosition:
+        return RowPosition.at(self.positions.after(self.first + records))
+
+    def after_rows(self, rows: int) -> RowPosition:
+        return self.after_records(int(self.rows_before.searchsorted(rows)))
+
+    def place_of(self, row: int) -> Ints:
+        return self.rows_before.searchsorted([row], "right") - 1 + self.first
+
+    def origin_of(self, row: int) -> tuple[int, ...]:
+        return tuple(numbers.item() for numbers in self.positions.origins(self.place_of(row)))
+
+
+@dataclass(slots=True)
+class RowBatch:
+    """Rows of one source of a row stream. With no rows it has no columns."""
+
+    epoch: int
+    columns: Columns
+    pads: PadValues
+    rows: int
+    value_bytes: int
+    records: int  # that it stands for. A group that has rows leaves this at 0.
+    position_after: Callable[[int], RowPosition]  # that many of the rows. It must hold none of their values.
+    leases: Leases = ()
+    by_record: RecordRows | None = None  # until the rows are grouped
+
+
 @dataclass(slots=True)
 class EpochEnd:
     """Follows an epoch's last records."""
 
     epoch: int
     whole: bool  # whether the stream began at the epoch's start
+    following: RecordPosition | None = None  # where the records after it begin
     leases: Leases = ()  # for the short batch that it may complete
 
 
@@ -62,7 +112,7 @@ class OutputBatch:
     """What the caller gets from one `next`, and where it stands afterwards."""
 
     value: Any
-    position: BatchPosition
+    position: Progress
 
 
 @dataclass(slots=True)
@@ -71,7 +121,9 @@ class BatchGroup:
 
     batches: list[OutputBatch]
     leases: Leases
+    blank: Callable[[], Any] | None = None  # makes a batch of no rows, where only the rows tell its columns
 
 
 Raw: TypeAlias = RecordBatch | EpochEnd
 Decoded: TypeAlias = ColumnBatch | EpochEnd
+Rows: TypeAlias = RowBatch | EpochEnd

@@ -16,6 +16,7 @@ from .._order.state import Position
 from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
 from .items import Raw, RecordBatch
+from .positions import RecordPosition
 from .settings import Settings
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def epoch_starts(settings: Settings, start: Position) -> Iterator[Position]:
 def look_ahead(items: Iterable[T], io: IOContext, width: int) -> Iterator[T]:
     """Make items before they are needed. Opening a reader is what starts its reads."""
     items = iter(items)
-    made = deque(islice(items, max(2 * io.limits.readers, 256) + width))
+    made = deque(islice(items, io.look_ahead + width))
     while made:
         made.extend(islice(items, _OPENED_AT_ONCE))
         for _ in range(min(_OPENED_AT_ONCE, len(made))):
@@ -74,10 +75,11 @@ def window_item(
     io: IOContext,
     epoch: int,
     refs: RecordRefs,
+    files: list[int],
     record_bytes: float,
-    position_after: Callable[[int], Position],
+    position_after: Callable[[int], RecordPosition],
     lease: Lease,
 ) -> RecordBatch:
     """However small it is, a window takes half of the budget: one drains while the next fills."""
     lease.grow(max(-(-io.memory.records.limit // 2) - lease.amount, 0))
-    return RecordBatch(epoch, refs, record_bytes, position_after, lease, is_window=True)
+    return RecordBatch(epoch, refs, files, record_bytes, position_after, lease, is_window=True)

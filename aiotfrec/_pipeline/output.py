@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
+from .._order.row_state import RowState
 from .._order.state import State
 from .._tasks.channel import Channel
 from .._tasks.notifier import Notifier, call_soon
-from .items import BatchGroup, Leases, OutputBatch
-from .positions import BatchPosition
+from .items import BatchGroup, OutputBatch, release
+from .positions import Progress
 
 
 async def deliver(inbox: Channel[BatchGroup], output: "OutputQueue") -> None:
@@ -18,14 +19,9 @@ async def deliver(inbox: Channel[BatchGroup], output: "OutputQueue") -> None:
     loop = asyncio.get_running_loop()
     async for group in inbox:
         if group.batches:
-            output.put(group.batches, partial(call_soon, loop, _release, group.leases))
+            output.put(group.batches, partial(call_soon, loop, release, group.leases))
         else:
-            _release(group.leases)
-
-
-def _release(leases: Leases) -> None:
-    for lease in leases:
-        lease.release()
+            release(group.leases)
 
 
 class OutputQueue:
@@ -34,15 +30,15 @@ class OutputQueue:
     The pipeline's thread calls `begin`, `put` and `close`. Any number of threads may `take`.
     """
 
-    def __init__(self, start: State) -> None:
+    def __init__(self, start: State | RowState) -> None:
         self.state = start  # at the stream's start. `begin` binds it to the files.
-        self.last: BatchPosition | None = None  # of the last batch taken
+        self.last: Progress | None = None  # of the last batch taken
         self.begun = self.closed = False
         self.changed = Notifier()
         self._ready: dict[int, tuple[OutputBatch, Callable[[], None] | None]] = {}  # by step
         self._error: BaseException | None = None
 
-    def begin(self, state: State) -> None:
+    def begin(self, state: State | RowState) -> None:
         self.state, self.begun = state, True
         self.changed.notify()
 

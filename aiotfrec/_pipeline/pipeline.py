@@ -4,22 +4,25 @@ import asyncio
 import concurrent.futures
 import functools
 
-from .._dataset.sample import inferred_decoder
 from .._errors import logger
 from .._io.context import IOContext, io_thread
 from .._io.metrics import Metrics
 from .._native import backend
+from .._order.row_state import RowState
+from .._order.state import State
 from .._tasks.loop_thread import LoopThread
-from .build import Stages, run_stages
+from .branch import Stages, plan_branch
+from .build import run_records, run_rows
 from .decode import AnyDecoder
 from .output import OutputQueue
-from .plan import make_plan
+from .row_branch import plan_row_branches
+from .row_settings import RowSettings
 from .settings import Settings
 from .transform import Transform
 
 
 def pipeline_thread(
-    settings: Settings,
+    settings: Settings | RowSettings,
     stages: Stages,
     decoder: AnyDecoder | None,
     transform: Transform | None,
@@ -35,10 +38,15 @@ def pipeline_thread(
     async def main(io: IOContext) -> None:
         _warn_of_portable_backend()
         try:
-            plan = await make_plan(io, settings, await stages.list_files(io, settings.spec), output.state)
-            output.begin(plan.state)
-            chosen = decoder or await inferred_decoder(io, plan.files, settings.spec.skip)
-            await run_stages(io, settings, stages, plan, chosen, transform, output)
+            if isinstance(settings, RowSettings):
+                assert isinstance(output.state, RowState)
+                branches, state = await plan_row_branches(io, settings, output.state)
+                output.begin(state)
+                await run_rows(io, settings, branches, state, transform, output)
+            else:
+                assert isinstance(output.state, State)
+                branch = await plan_branch(io, settings, stages, decoder, output.state, output.begin)
+                await run_records(io, branch, transform, output)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
@@ -46,7 +54,7 @@ def pipeline_thread(
         else:
             output.close()
 
-    thread = io_thread(settings.spec, main, metrics, settings.shuffle.window_bytes if settings.shuffle else 0)
+    thread = io_thread(settings.spec, main, metrics, settings.window_bytes)
     thread.done.add_done_callback(functools.partial(_ended, output))
     return thread
 

@@ -27,6 +27,7 @@ async def make_plan(io: IOContext, settings: Settings, files: list[File], start:
     found = fingerprint(names, [file.size for file in files])
     if start.files:
         check_files(start.files, found, names)
+    files = [replace(file, place=place) for place, file in enumerate(files)]
     if not settings.indexed:
         return Plan(files, None, replace(start, files=found))
     table, files = await load_table(io, files, settings.spec.skip, settings.rank / settings.world_size)

@@ -3,24 +3,50 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.records import paths_of
+from .._format.records import Chunk, paths_of
+from .._order.backlog import Backlog
+from .._order.blocks import Ints
 from .._order.state import Position
+from .._ragged import splits_of
 from .._storage.names import listed
+
+RecordPosition: TypeAlias = Position | Backlog
+
+
+class Numbering:
+    """Finds the file and the record number of a `RecordBatch`'s refs. It holds none of the records' data."""
+
+    def __init__(self, chunks: Sequence[Chunk], files: Sequence[int]) -> None:
+        self._files, self._starts = files, [chunk.starts for chunk in chunks]
+        self._firsts = [chunk.record for chunk in chunks]
+
+    def of(self, refs: Ints) -> tuple[Ints, Ints]:
+        every_ref, files, shifts = self._tables
+        chunks = refs >> 32
+        return files[chunks], every_ref.searchsorted(refs) + shifts[chunks]
+
+    @cached_property
+    def _tables(self) -> tuple[Ints, Ints, Ints]:
+        counts = list(map(len, self._starts))
+        every_ref = np.concatenate(self._starts) + np.repeat(np.arange(len(counts)) << 32, counts)
+        return every_ref, np.array(self._files), np.array(self._firsts) - splits_of(counts)[:-1]
 
 
 class Excerpt(NamedTuple):
     """Consecutive records of one `RecordBatch`, from number `first` on, without their data."""
 
-    position_after: Callable[[int], Position]
+    position_after: Callable[[int], RecordPosition]
     first: int
     paths: list[str]
     refs: NDArray[np.int64]
+    numbering: Numbering | None  # only if the stream needs it: it takes 8 bytes for each record of a window
 
 
 class PositionMap:
@@ -37,10 +63,21 @@ class PositionMap:
     def joined(maps: Sequence["PositionMap"]) -> "PositionMap":
         return PositionMap([excerpt for part in maps for excerpt in part._excerpts])
 
-    def after(self, places: int) -> Position:
+    def after(self, places: int) -> RecordPosition:
         index = bisect_left(self._ends, places)
-        position_after, first, _, refs = self._excerpts[index]
+        position_after, first, _, refs, _ = self._excerpts[index]
         return position_after(first + places - (self._ends[index] - len(refs)))
+
+    def origins(self, places: Ints) -> tuple[Ints, Ints]:
+        """Return, for ascending places, their files' places in the list and their numbers there."""
+        files, numbers = np.empty_like(places), np.empty_like(places)
+        edges = places.searchsorted([0, *self._ends]).tolist()
+        for excerpt, end, start, stop in zip(self._excerpts, self._ends, edges, edges[1:], strict=False):
+            if start < stop:
+                assert excerpt.numbering
+                refs = excerpt.refs[places[start:stop] - (end - len(excerpt.refs))]
+                files[start:stop], numbers[start:stop] = excerpt.numbering.of(refs)
+        return files, numbers
 
     def files(self, start: int, stop: int) -> str:
         """Name the files of these places, for an error message."""
@@ -52,6 +89,23 @@ class PositionMap:
         return listed(list(paths), str) or "no file"
 
 
+class Progress(Protocol):
+    """How far a stream has come with some batch. `str` names the batch for an error message."""
+
+    step: int  # the batch's number, across epochs and resumes
+    records: int  # in this stream's batches so far, with this one and without repeats
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def entropy(self) -> list[int]:
+        """Numbers that tell the batch from the others of its epoch, and that a resume repeats."""
+
+    def after(self) -> Any:
+        """Return the `position` of a state."""
+
+
 @dataclass(slots=True)
 class BatchPosition:
     """The places `[start, stop)` of a `PositionMap`, wrapped with the batcher's own counters."""
@@ -60,10 +114,16 @@ class BatchPosition:
     start: int
     stop: int
     epoch: int
-    step: int  # the batch's number, across epochs and resumes
-    records: int  # in this stream's batches so far, with this one and without repeats
+    step: int
+    records: int
 
-    def after(self) -> Position:
+    @property
+    def entropy(self) -> list[int]:
+        position = self.after()
+        assert isinstance(position, Position)
+        return position.numbers
+
+    def after(self) -> RecordPosition:
         return self.positions.after(self.stop)
 
     def __str__(self) -> str:

@@ -35,6 +35,7 @@ class File:
     compression: str = "auto"  # Whoever finds it out passes on a new `File`.
     # Here each descriptor must be read in order. Each `File` object has a descriptor of its own.
     mount: ObjectMount | None = None
+    place: int = 0  # in a stream's list of files
     records: int | None = None  # as the data set's metadata has it
 
     @property

@@ -59,10 +59,15 @@ class Storage:
     """
 
     def __init__(
-        self, limits: Limits, options: Mapping[str, Any] | None, buffers: BufferPool, counters: Counters
+        self,
+        limits: Limits,
+        options: Mapping[str, Any] | None,
+        buffers: BufferPool,
+        counters: Counters,
+        threads: DaemonPool,
     ) -> None:
         self._limits, self._options, self._counters = limits, options or {}, counters
-        self.threads = DaemonPool("io")  # Unbounded, so that stuck reads leave room for their retries.
+        self.threads = threads  # Unbounded, so that stuck reads leave room for their retries.
         self._local = LocalBackend(self.threads, buffers, limits.max_record_bytes)
         self._remote: dict[str, Backend] = {}
         self._retry = RetryPolicy(limits, options, counters)
@@ -202,7 +207,6 @@ class Storage:
         finally:
             self._retry.close()
             self._downloads.remove()
-            self.threads.shutdown()
 
     def _backend(self, path: str) -> Backend:
         if not is_url(path):

@@ -110,7 +110,7 @@ class TableDecoder(ArrowDecoder):
                 raise ValueError(f"feature {field.name!r}: Arrow has no type for {dtype}")
 
     def schema(self) -> Any:
-        return self.batches(self.decode([], Allowance())[0], [slice(0, 0)])[0].schema
+        return self.blank().schema
 
     def _adapt(self, field: Field) -> Field:
         return replace(field, nullable=True) if isinstance(field.feature, VarLenFeature) else field

@@ -1,0 +1,101 @@
+"""The schedule of a mix: which source gives each row, and each source's share of the shuffle's sizes.
+
+A source's *lag* is its share of the rows so far, less the rows that it has given. Each row goes to the
+source that would be the first to lag by a whole row, among those that lag at all (earliest deadline first).
+That keeps every lag between -1 and 1, and so, counted from wherever a rank enters, within 2 rows.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native import backend, kernels
+from .._options import MIB, Shuffle
+
+GROUP_ROWS = 8192
+_WEIGHT_UNITS = 1 << 56  # Weights become integers, so that every machine makes the same choices.
+_LEAST_WINDOW_BYTES, _LEAST_INTERLEAVE, _LEAST_ROWS = 2 * MIB, 2, 1024
+
+
+class Sizes(NamedTuple):
+    """One source's `Shuffle.window_bytes`, `interleave` and `rows`."""
+
+    window_bytes: int
+    interleave: int
+    rows: int
+
+
+def shares_of(weights: Sequence[float]) -> list[Fraction]:
+    total = sum(map(Fraction, weights)) or Fraction(1)
+    return [Fraction(weight) / total for weight in weights]
+
+
+def sizes_for(share: Fraction, shuffle: Shuffle) -> Sizes:
+    def divided(whole: int, least: int) -> int:
+        return max(round(whole * share), min(least, whole))
+
+    return Sizes(
+        divided(shuffle.window_bytes, _LEAST_WINDOW_BYTES),
+        divided(shuffle.interleave, _LEAST_INTERLEAVE),
+        divided(shuffle.rows or GROUP_ROWS, _LEAST_ROWS),
+    )
+
+
+class MixSchedule:
+    """The choices that follow once each source has given `counts` rows. All weights are positive."""
+
+    def __init__(self, weights: Sequence[float], counts: Sequence[int], rank: int, world_size: int) -> None:
+        units = [max(round(share * _WEIGHT_UNITS), 1) for share in shares_of(weights)]
+        total, rows = sum(units), sum(counts)
+        entry = _lags_at(units, rank * _stride(units, world_size))
+        lags = [
+            lag + unit * rows - total * given for lag, unit, given in zip(entry, units, counts, strict=True)
+        ]
+        if any(abs(lag) > total for lag in lags):
+            raise ValueError("the state is damaged: its sources' rows do not fit their weights")
+        self._units, self._lags = np.array(units, np.int64), np.array(lags, np.int64)
+
+    def next(self, rows: int) -> NDArray[np.int64]:
+        """Return the source of each of the next rows."""
+        picks = np.zeros(rows, np.int64)
+        (kernels.schedule_mix if backend == "native" else schedule_mix)(self._units, self._lags, picks)
+        return picks
+
+
+def schedule_mix(units: NDArray[np.int64], lags: NDArray[np.int64], picks: NDArray[np.int64]) -> None:
+    """The portable twin of `tfr_schedule_mix`."""
+    weights, current = units.tolist(), lags.tolist()
+    total = sum(weights)
+    for row in range(len(picks)):
+        best = -1
+        for source, weight in enumerate(weights):
+            lag = current[source] = current[source] + weight
+            if lag > 0 and (best < 0 or (total - lag) * weights[best] < (total - current[best]) * weight):
+                best = source
+        current[best] -= total
+        picks[row] = best
+    lags[:] = current
+
+
+def _lags_at(units: list[int], row: int) -> list[int]:
+    """Return lags that the schedule could have at some row, without making the choices before it."""
+    total = sum(units)
+    lags = [unit * row % total for unit in units]
+    # Each has given its whole rows. The rest go to the earliest deadlines, which is never worse.
+    lagging = [source for source, lag in enumerate(lags) if lag]
+    lagging.sort(key=lambda source: Fraction(total - lags[source], units[source]))
+    for source in lagging[: sum(lags) // total]:
+        lags[source] -= total
+    return lags
+
+
+def _stride(units: list[int], world_size: int) -> int:
+    """Return how far apart the ranks enter: spread over the rarest source's period, and in step with none."""
+    periods = [round(Fraction(sum(units), unit)) for unit in units]
+    strides = count(max(max(periods) // world_size, 1))
+    return next(stride for stride in strides if all(math.gcd(stride, period) == 1 for period in periods))

@@ -1,0 +1,130 @@
+"""One source's rows as the mix stage sees them: a line to take from, which ends, fails or goes on."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .._order.row_state import RowPosition
+from .._rows.columns import Columns, PadValues, name_of, part_of
+from .._rows.layout import Layout, MismatchError
+from .._rows.padding import SOURCE
+from .._tasks.channel import Channel
+from .items import EpochEnd, RowBatch, Rows, release
+from .row_branch import naming_source
+from .row_settings import RowSettings
+
+_BARREN_RECORDS = 1000  # in epochs without a row, before an endless stream gives up
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one `RowBatch`, from number `first` on, without their values."""
+
+    epoch: int
+    position_after: Callable[[int], RowPosition]
+    first: int
+    rows: int
+
+
+class SharedColumns:
+    """Holds all sources to the columns of the first that gives a row."""
+
+    def __init__(self) -> None:
+        self._layout, self._first = Layout(), ""
+        self.pads: PadValues = {}
+
+    def fit(self, source: str, item: RowBatch) -> Columns:
+        if not self._first:
+            self._first, self.pads = source, item.pads
+        try:
+            columns = self._layout.fit(item.columns)
+            for path in {*self.pads, *item.pads}:
+                if repr(self.pads.get(path)) != repr(item.pads.get(path)):
+                    raise MismatchError(f"column {name_of(path)!r} is not padded as it is in earlier rows")
+        except MismatchError as problem:
+            raise ValueError(f"{source} must give the columns of {self._first}: {problem}") from None
+        return columns
+
+
+class Feed:
+    """Buffers a source's rows. An error waits here until the schedule has used the rows before it."""
+
+    def __init__(self, inbox: Channel[Rows], settings: RowSettings, name: str, shared: SharedColumns) -> None:
+        self._inbox, self._settings, self._name, self._shared = inbox, settings, name, shared
+        self._items: deque[RowBatch] = deque()
+        self._taken = 0  # of the first item's rows
+        self.ready = 0
+        self.row_bytes = 1.0  # of the latest rows
+        self.error: BaseException | None = None
+        self.ended = False
+        self.end: RowPosition | None = None  # after the last epoch that has ended
+        self._epoch_rows = self._epoch_records = self._barren_records = self._empty_epochs = 0
+
+    async def fill(self, rows: int) -> None:
+        """Wait until so many rows are `ready`, or no more will come."""
+        while self.ready < rows and not self.ended:
+            try:
+                with naming_source(self._settings, self._name):
+                    item = await anext(self._inbox, None)
+                    if isinstance(item, EpochEnd):
+                        self._end_epoch(item)
+            except Exception as error:
+                self.error, item = error, None
+            if item is None:
+                self.ended = True
+                return
+            release(item.leases)  # Now, or a source with few leases could not give all that one block needs.
+            if isinstance(item, RowBatch):
+                self._add(item)
+
+    def take(self, rows: int) -> tuple[list[Columns], list[Span]]:
+        parts, spans = [], []
+        self.ready -= rows
+        while rows:
+            item, first = self._items[0], self._taken
+            count = min(rows, item.rows - first)
+            parts.append(item.columns if count == item.rows else part_of(item.columns, first, first + count))
+            spans.append(Span(item.epoch, item.position_after, first, count))
+            rows, self._taken = rows - count, (first + count) % item.rows
+            if not self._taken:
+                self._items.popleft()
+        return parts, spans
+
+    @property
+    def rest_of_item(self) -> int:
+        return self._items[0].rows - self._taken if self._items else 0
+
+    def _add(self, item: RowBatch) -> None:
+        self._epoch_rows += item.rows
+        self._epoch_records += item.records
+        if not item.rows:
+            return
+        columns = self._shared.fit(self._settings.describe(self._name), item)
+        if self._settings.origin and self._settings.is_mix:
+            columns[SOURCE,] = np.empty(item.rows, object)
+            columns[SOURCE,].fill(self._name)
+        self._items.append(replace(item, columns=columns))
+        self.ready += item.rows
+        self.row_bytes = max(item.value_bytes / item.rows, 8.0 * len(columns))
+
+    def _end_epoch(self, end: EpochEnd) -> None:
+        assert end.following
+        rows, records, self._epoch_rows, self._epoch_records = self._epoch_rows, self._epoch_records, 0, 0
+        self.end = RowPosition.at(end.following)
+        self._barren_records = 0 if rows else self._barren_records + records * end.whole
+        self._empty_epochs = 0 if rows or records else self._empty_epochs + end.whole
+        settings = self._settings
+        if settings.epochs is not None:
+            return
+        source, hint = settings.describe(self._name), "so epochs=None would never end"
+        if self._barren_records >= _BARREN_RECORDS:
+            raise ValueError(
+                f"{source} gave no row for {self._barren_records} records, up to epoch {end.epoch}, "
+                f"{hint}: filter passes nothing, or flat_map gives no rows or only empty ones"
+            )
+        # With an index, each rank's turn comes within a round. Without one, it may be dealt empty files.
+        by_turns = settings.sources[self._name].settings.indexed or settings.world_size == 1
+        if self._empty_epochs >= settings.world_size + (0 if by_turns else _BARREN_RECORDS):
+            raise ValueError(f"{source} is empty, or this rank's files are, {hint}")

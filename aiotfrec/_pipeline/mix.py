@@ -1,0 +1,135 @@
+"""The mix stage: it takes rows from each source as the schedule says. A lone source just passes through."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._errors import logger
+from .._io.context import IOContext
+from .._order.blocks import Ints
+from .._order.mixing import MixSchedule
+from .._order.row_state import MixPosition, reweighted
+from .._rows.columns import Columns, PadValues, merge
+from .._tasks.channel import Channel
+from .feed import Feed, SharedColumns, Span
+from .items import Leases, Rows
+from .row_settings import RowSettings
+
+_MAX_BLOCK_ROWS = 16384
+
+
+@dataclass(slots=True)
+class MixMap:
+    """Maps a block's rows to the positions of all sources."""
+
+    before: MixPosition
+    spans: dict[str, list[Span]]  # of the sources in the schedule, in its order
+    picks: Ints | None  # the source of each row; None if there is one
+
+    def after(self, rows: int) -> MixPosition:
+        counts = (
+            [rows]
+            if self.picks is None
+            else np.bincount(self.picks[:rows], minlength=len(self.spans)).tolist()
+        )
+        sources = dict(self.before)
+        for (name, spans), count in zip(self.spans.items(), counts, strict=True):
+            left = count
+            for span in spans if count else ():
+                if left <= span.rows:
+                    position, given = span.position_after(span.first + left), sources[name].rows + count
+                    sources[name] = replace(sources[name], position=position, epoch=span.epoch, rows=given)
+                    break
+                left -= span.rows
+        return sources
+
+
+@dataclass(slots=True)
+class MixedRows:
+    """A block of rows in their final order."""
+
+    columns: Columns
+    pads: PadValues
+    rows: int
+    positions: MixMap
+    leases: Leases  # of the stream's `Memory.groups`
+
+
+async def mix_rows(
+    inboxes: dict[str, Channel[Rows]],
+    outbox: Channel[MixedRows],
+    io: IOContext,
+    settings: RowSettings,
+    sources: MixPosition,
+) -> None:
+    """Send blocks of rows until every source has dropped out."""
+    shared, sent = SharedColumns(), 0
+    feeds = {name: Feed(inbox, settings, name, shared) for name, inbox in inboxes.items()}
+    for feed in feeds.values():  # So that sources that disagree are found before the first batch.
+        await feed.fill(1)
+    while feeds:
+        names, schedule = list(feeds), _schedule(settings, sources, list(feeds))
+        starved = None
+        while starved is None:
+            lease = await io.memory.groups.lease()
+            picks = schedule.next(_block_rows(io, settings, sources, feeds, sent)) if schedule else None
+            picks, counts, starved = await _available(picks, list(feeds.values()))
+            if not (rows := sum(counts)):
+                lease.release()
+                continue
+            taken = [feed.take(count) for feed, count in zip(feeds.values(), counts, strict=True)]
+            parts = [part for columns, _ in taken for part in columns]
+            if picks is None:
+                (columns,) = parts
+            else:
+                with io.metrics.waits["decode"]:
+                    columns = await io.workers.decode.submit(merge, parts, picks, io.memory.arrays.empty)
+            positions = MixMap(
+                sources, {name: spans for name, (_, spans) in zip(names, taken, strict=True)}, picks
+            )
+            del parts, taken
+            await outbox.put(MixedRows(columns, shared.pads, rows, positions, (lease,)))
+            sources, sent = positions.after(rows), sent + rows
+        name = names[starved]
+        if error := (feed := feeds.pop(name)).error:
+            feed.error = None  # Or it would be in a cycle with its traceback.
+            raise error
+        if feeds:
+            logger.warning("source %r has given its epochs, and drops out of the mix", name)
+        sources = sources | {name: replace(sources[name], position=feed.end or sources[name].position)}
+        sources = reweighted(sources, {name: sources[name].weight for name in feeds})
+
+
+def _schedule(settings: RowSettings, sources: MixPosition, names: list[str]) -> MixSchedule | None:
+    if len(names) == 1:
+        return None
+    weights, counts = zip(
+        *((sources[name].weight, sources[name].rows - sources[name].since) for name in names), strict=True
+    )
+    return MixSchedule(weights, counts, settings.rank, settings.world_size)
+
+
+def _block_rows(
+    io: IOContext, settings: RowSettings, sources: MixPosition, feeds: dict[str, Feed], sent: int
+) -> int:
+    """Return the rows of a few MiB. They end with a batch, which then need not be copied again."""
+    weights = [sources[name].weight for name in feeds]
+    row_bytes = float(np.average([feed.row_bytes for feed in feeds.values()], weights=weights))
+    rows = min(io.memory.group_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
+    return max(int(rows) // settings.batch_size, 1) * settings.batch_size - sent % settings.batch_size
+
+
+async def _available(picks: Ints | None, feeds: list[Feed]) -> tuple[Ints | None, list[int], int | None]:
+    """Wait for the rows. Return the picks that can be served, their counts, and the source that ran dry."""
+    if picks is None:
+        await feeds[0].fill(1)
+        return None, [feeds[0].rest_of_item], None if feeds[0].ready else 0
+    stop, starved = len(picks), None
+    for source, count in enumerate(np.bincount(picks, minlength=len(feeds)).tolist()):
+        await feeds[source].fill(count)
+        if (
+            feeds[source].ready < count
+            and (row := int((picks == source).nonzero()[0][feeds[source].ready])) < stop
+        ):
+            stop, starved = row, source
+    return picks[:stop], np.bincount(picks[:stop], minlength=len(feeds)).tolist(), starved

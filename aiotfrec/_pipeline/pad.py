@@ -1,0 +1,58 @@
+"""The stage of `pad_remainder`: it masks each batch, and makes up the `steps` after the data has ended."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._io.context import IOContext
+from .._order.row_state import RowState
+from .._order.state import State
+from .._rows.padding import masked
+from .._tasks.channel import Channel
+from .items import BatchGroup, OutputBatch
+from .positions import Progress
+from .settings import RunSettings
+
+
+@dataclass(slots=True)
+class _PastTheEnd:
+    """The position of a batch that has no real row. Only the step moves."""
+
+    after: Callable[[], Any]
+    epoch: int
+    step: int
+    records: int
+
+    @property
+    def entropy(self) -> list[int]:
+        return [self.step]
+
+    def __str__(self) -> str:
+        return f"batch {self.step}, which is all padding"
+
+
+async def pad_batches(
+    inbox: Channel[BatchGroup],
+    outbox: Channel[BatchGroup],
+    io: IOContext,
+    settings: RunSettings,
+    start: State | RowState,
+    find_blank: Callable[[], Awaitable[Any]],
+) -> None:
+    """`find_blank` gives a batch of no rows. It is only asked if no group has come with one."""
+    epoch = settings.first_epoch if start.epoch is None else start.epoch
+    last: Progress = _PastTheEnd(lambda: start.position, epoch, start.batches - 1, 0)
+    make_blank = None
+    async for group in inbox:
+        make_blank = group.blank or make_blank
+        for batch in group.batches:
+            batch.value, last = masked(batch.value, settings.batch_size), batch.position
+        await outbox.put(group)
+    if steps := range(last.step + 1, settings.steps or 0):
+        blank, epoch = make_blank() if make_blank else await find_blank(), last.epoch
+        for step in steps:
+            lease = await io.memory.groups.lease()
+            batch = OutputBatch(
+                masked(blank, settings.batch_size), _PastTheEnd(last.after, epoch, step, last.records)
+            )
+            await outbox.put(BatchGroup([batch], (lease,)))

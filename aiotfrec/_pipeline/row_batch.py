@@ -1,0 +1,86 @@
+"""The batch stage of a row stream. Its batches span epochs, so only the last one is short."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .._io.context import IOContext
+from .._order.row_state import MixPosition, lowest_epoch
+from .._rows.columns import Columns, PadValues, batches_of, join, part_of
+from .._tasks.channel import Channel
+from .items import BatchGroup, OutputBatch
+from .mix import MixedRows, MixMap
+from .settings import RunSettings
+
+
+@dataclass(slots=True)
+class RowBatchPosition:
+    """The point after row `stop` of a block, wrapped with the batcher's own counters."""
+
+    positions: MixMap
+    stop: int
+    step: int
+    records: int  # rows in this stream's batches so far
+
+    @property
+    def epoch(self) -> int:
+        return lowest_epoch(self.after())
+
+    @property
+    def entropy(self) -> list[int]:
+        return [self.step]
+
+    def after(self) -> MixPosition:
+        return self.positions.after(self.stop)
+
+    def __str__(self) -> str:
+        return f"batch {self.step} (epoch {self.epoch})"
+
+
+async def cut_row_batches(
+    inbox: Channel[MixedRows],
+    outbox: Channel[BatchGroup],
+    io: IOContext,
+    settings: RunSettings,
+    first_step: int,
+) -> None:
+    """Send a group of batches, perhaps an empty one, for each block, until `steps` are reached."""
+    size, empty, step, records = settings.batch_size, io.memory.arrays.empty, first_step, 0
+    carry: list[Columns] = []  # the rows of an unfinished batch
+    carried, last = 0, None
+
+    def batches(values: list[Any], positions: MixMap, stops: range, rows: int) -> list[OutputBatch]:
+        nonlocal step, records
+        found = []
+        for value, stop in zip(values, stops, strict=True):
+            step, records = step + 1, records + rows
+            found.append(OutputBatch(value, RowBatchPosition(positions, stop, step - 1, records)))
+        return found
+
+    while (settings.steps is None or step < settings.steps) and (item := await anext(inbox, None)):
+        stops = range(size - carried, item.rows + 1, size)[: settings.steps and settings.steps - step]
+        values = []
+        if carry and stops:
+            values = batches_of(
+                join([*carry, part_of(item.columns, 0, stops[0])], empty), item.pads, [slice(0, size)], empty
+            )
+            carry = []
+        cuts = [slice(stop - size, stop) for stop in stops[len(values) :]]
+        values += batches_of(item.columns, item.pads, cuts, empty)
+        if carried := (carried + item.rows) % size:
+            carry.append(part_of(item.columns, stops[-1] if stops else 0, item.rows))
+        blank = (
+            partial(_blank, join([part_of(item.columns, 0, 0)]), item.pads)
+            if settings.pad_remainder
+            else None
+        )
+        last = item.pads, item.positions, item.rows
+        await outbox.put(BatchGroup(batches(values, item.positions, stops, size), item.leases, blank))
+    if last and carried and not settings.drop_remainder and (settings.steps is None or step < settings.steps):
+        pads, positions, stop = last
+        values = batches_of(join(carry, empty), pads, [slice(0, carried)], empty)
+        await outbox.put(BatchGroup(batches(values, positions, range(stop, stop + 1), carried), ()))
+
+
+def _blank(columns: Columns, pads: PadValues) -> Any:
+    return batches_of(columns, pads, [slice(0, 0)])[0]

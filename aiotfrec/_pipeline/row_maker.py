@@ -1,0 +1,212 @@
+"""Turning decoded records into rows: `filter`, `flat_map`, the checks of `pack`, and `origin`."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import DecodeError
+from .._order.blocks import Ints
+from .._order.hashing import Purpose, key
+from .._ragged import object_array, splits_of
+from .._rows.columns import (
+    Columns,
+    batches_of,
+    bytes_before,
+    flatten,
+    join,
+    nest,
+    part_of,
+    take,
+    value_bytes,
+)
+from .._rows.layout import Layout, MismatchError
+from .._rows.packed import first_misfit
+from .._rows.padding import FILE, RECORD, SOURCE
+from .._rows.results import as_columns, kept_rows
+from .._storage.names import listed
+from .decode import AnyDecoder
+from .functions import noted
+from .items import ColumnBatch, RecordRows, RowBatch
+from .positions import PositionMap
+from .row_settings import RowSettings
+
+_PADDED_FILTER_ROWS = 256  # One long row pads all the others of a call.
+_NAMED_RECORDS = 10
+
+
+class Made(NamedTuple):
+    """The rows of the first of some records, and the error that the next one caused, if any."""
+
+    rows: RowBatch
+    error: BaseException | None
+    seconds: float  # in `flat_map`
+
+
+class _Draft(NamedTuple):
+    """Rows, the place of each one's record, and the first place that is not dealt with."""
+
+    columns: Columns
+    places: Ints
+    stop: int
+    error: BaseException | None = None
+
+    def before(self, place: int, error: BaseException) -> "_Draft":
+        rows = int(self.places.searchsorted(place))
+        return _Draft(part_of(self.columns, 0, rows), self.places[:rows], place, error)
+
+
+class RowMaker:
+    """Makes one source's rows. It keeps nothing between calls, so threads may share it."""
+
+    def __init__(self, settings: RowSettings, name: str, decoder: AnyDecoder, paths: Sequence[str]) -> None:
+        spec = settings.sources[name]
+        self._decoder, self._paths = decoder, object_array(paths)
+        self._filter, self._flat_map = spec.filter, spec.flat_map
+        self._pack, self._origin, self._has_groups = settings.pack, settings.origin, settings.has_groups(spec)
+        self._source = f"{settings.describe(name)}, " if settings.is_mix else ""
+        self._decoded_pads = {(name,): value for name, value in decoder.pad_values.items()}
+        self._pads = {} if self._flat_map else self._decoded_pads
+        self.seed, self.expands = settings.seed_of(name), bool(self._flat_map)
+
+    def make(self, item: ColumnBatch, start: int, stop: int, enough: Callable[[int], bool]) -> Made:
+        """Make the rows of some places. It ends early once the bytes that it has made are `enough`."""
+        first, last = (start, stop) if item.good is None else item.good.searchsorted([start, stop]).tolist()
+        places = np.arange(start, stop) if item.good is None else item.good[first:last]
+        columns = (
+            item.columns
+            if last - first == item.places and item.good is None
+            else [column[first:last] for column in item.columns]
+        )
+        draft = _Draft(flatten(self._decoder.unpadded(columns)) if len(places) else {}, places, stop)
+        if self._filter and draft.columns:
+            draft = self._filtered(draft, item.positions)
+        began = time.perf_counter()
+        if self._flat_map and len(draft.places):
+            draft = self._expanded(draft, item, enough)
+        seconds = time.perf_counter() - began
+        if len(draft.places):
+            draft = self._checked(draft, item.positions)
+        return Made(self._finished(draft, item, start), draft.error, seconds)
+
+    def mismatch(self, problem: object, positions: PositionMap, places: Ints) -> ValueError:
+        return ValueError(f"{self._describe(positions, places)}: {problem}")
+
+    def _filtered(self, draft: _Draft, positions: PositionMap) -> _Draft:
+        count = len(draft.places)
+        step, kept = _PADDED_FILTER_ROWS if self._decoded_pads else count, []
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            places = draft.places[rows]
+            mask, error = self._call_filter(draft.columns, rows)
+            if error:
+                culprits = self._culprits(draft.columns, rows) if isinstance(error, Exception) else rows
+                error = noted(error, "filter", self._describe(positions, draft.places[culprits]))
+            else:
+                try:
+                    kept.append(kept_rows(mask, len(places)) + start)
+                except MismatchError as problem:
+                    error = self.mismatch(problem, positions, places)
+            if error:
+                draft = draft._replace(stop=int(places[0]), error=error)
+                break
+        chosen = np.concatenate([draft.places[:0], *kept])
+        if len(chosen) == count:
+            return draft
+        return draft._replace(columns=take(draft.columns, chosen), places=draft.places[chosen])
+
+    def _call_filter(self, columns: Columns, rows: slice) -> tuple[Any, BaseException | None]:
+        assert self._filter
+        (batch,) = batches_of(columns, self._decoded_pads, [rows])
+        try:
+            return self._filter(batch), None
+        except BaseException as error:  # Even SystemExit belongs to the caller, and not to our loop.
+            return None, error
+
+    def _culprits(self, columns: Columns, rows: slice) -> slice:
+        """Narrow down the rows that the filter raises on. It is pure, so it may be called again."""
+        while (middle := (rows.start + rows.stop) // 2) > rows.start:
+            halves = slice(rows.start, middle), slice(middle, rows.stop)
+            if not (failing := next((half for half in halves if self._call_filter(columns, half)[1]), None)):
+                break
+            rows = failing
+        return rows
+
+    def _expanded(self, draft: _Draft, item: ColumnBatch, enough: Callable[[int], bool]) -> _Draft:
+        flat_map, positions = self._flat_map, item.positions
+        assert flat_map
+        records = nest(list(draft.columns), [list(column) for column in draft.columns.values()])
+        seeds: list[int | None] = [None] * len(records)
+        if flat_map.takes_rng:
+            origins = zip(*(numbers.tolist() for numbers in positions.origins(draft.places)), strict=True)
+            seeds = [key(Purpose.FLAT_MAP, self.seed, item.epoch, *origin) for origin in origins]
+        layout, parts, counts, size = Layout(), [], [], 0
+        for index, record in enumerate(records):
+            place, error = draft.places[index : index + 1], None
+            try:
+                result = flat_map(record, seeds[index])
+            except BaseException as raised:
+                error = noted(raised, "flat_map", self._describe(positions, place))
+            else:
+                try:
+                    if columns := as_columns(result):
+                        parts.append(layout.fit(columns))
+                except MismatchError as problem:
+                    error = self.mismatch(problem, positions, place)
+            if error:
+                draft = draft._replace(stop=int(place[0]), error=error)
+                break
+            counts.append(rows := len(next(iter(columns.values()), ())))
+            size += value_bytes(columns) + 8 * rows * len(columns)
+            if index + 1 < len(records) and enough(size):
+                draft = draft._replace(stop=int(place[0]) + 1, error=None)
+                break
+        places = np.repeat(draft.places[: len(counts)], counts)
+        return draft._replace(columns=join(parts) if parts else {}, places=places)
+
+    def _checked(self, draft: _Draft, positions: PositionMap) -> _Draft:
+        """Cut the rows off before the first record whose rows `pack` or `origin` cannot take."""
+        try:
+            for name in (FILE, RECORD, SOURCE) if self._origin else ():
+                if (name,) in draft.columns:
+                    raise MismatchError(f"origin adds the column {name!r}, but the rows have that already")
+            misfit = self._pack and first_misfit(self._pack, draft.columns, self._pads)
+        except MismatchError as problem:
+            return draft.before(int(draft.places[0]), self.mismatch(problem, positions, draft.places[:1]))
+        if not misfit:
+            return draft
+        place = draft.places[misfit.row : misfit.row + 1]
+        if misfit.too_long is None:
+            return draft.before(int(place[0]), self.mismatch(misfit.problem, positions, place))
+        (file,), (record,) = positions.origins(place)
+        text = f"in {self._source}{misfit.problem}" if self._source else misfit.problem
+        return draft.before(int(place[0]), DecodeError(text, self._paths[file], int(record), misfit.too_long))
+
+    def _finished(self, draft: _Draft, item: ColumnBatch, start: int) -> RowBatch:
+        records, rows = draft.stop - start, len(draft.places)
+        columns = draft.columns if rows else {}
+        rows_before = splits_of(np.bincount(draft.places - start, minlength=records))
+        sizes = bytes_before(columns)[rows_before] if self._has_groups else None
+        by_record = RecordRows(item.positions, start, rows_before, sizes)
+        size = value_bytes(columns) if sizes is None else int(sizes[-1])
+        if self._origin and rows and not self._pack:
+            files, numbers = item.positions.origins(draft.places)
+            columns = columns | {(FILE,): self._paths[files], (RECORD,): numbers}
+        return RowBatch(
+            item.epoch, columns, self._pads, rows, size, records, by_record.after_rows, (), by_record
+        )
+
+    def _describe(self, positions: PositionMap, places: Ints) -> str:
+        files, numbers = positions.origins(places)
+        parts = []
+        for file in dict.fromkeys(files.tolist()):
+            found = np.sort(numbers[files == file]).tolist()
+            if len(found) == 1:
+                records = f"record {found[0]}"
+            elif len(found) <= _NAMED_RECORDS:
+                records = f"records {', '.join(map(str, found))}"
+            else:
+                records = f"{len(found)} of the records {found[0]} to {found[-1]}"
+            parts.append(f"{self._paths[file]}, {records}")
+        return self._source + listed(parts, str)

@@ -1,0 +1,80 @@
+"""`Source` and `Mix`: files with options of their own, and several of those by weight."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeAlias
+
+from .._features import FeatureMap
+from .._format.decode import Decoder, decoder_for
+from .._io.context import IOContext, list_files
+from .._io.spec import FileSpec
+from .._storage.files import File, public
+from .._storage.listing import Files, as_patterns
+from .._storage.names import listed
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Files with options of their own, for a `Mix` or in place of `files`. None takes the stream's option.
+
+    `weight` is its share of a mix's rows, relative to the others'. 0 pauses it.
+    """
+
+    files: Files
+    weight: float = 1
+    _: KW_ONLY
+    features: FeatureMap | None = None
+    sequence_features: FeatureMap | None = None
+    filter: Callable[[Any], Any] | None = None
+    flat_map: Callable[..., Any] | None = None
+    subset: slice | None = None
+    compression: str | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", as_patterns(self.files))
+        weight: Any = self.weight
+        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+            raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
+
+    def __repr__(self) -> str:
+        return f"Source({listed(list(as_patterns(self.files)), public)!r}, weight={self.weight!r})"
+
+    def _decoder(self, features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
+        """Return the decoder, given the stream's features. None means that they are to be inferred."""
+        return decoder_for(
+            features if self.features is None else self.features,
+            sequence_features if self.sequence_features is None else self.sequence_features,
+        )
+
+    async def _list_files(self, io: IOContext, spec: FileSpec) -> list[File]:
+        return await list_files(io, spec)
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """Takes rows from sources by a fixed schedule, in which each stays within 2 rows of its weight's share.
+
+    A source's order depends on its name. On resume, weights may change, and sources may come or go.
+    """
+
+    sources: Mapping[str, Source]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sources, Mapping) or not self.sources:
+            raise ValueError(f"Mix needs a dict from names to Sources, not {self.sources!r:.80}")
+        for name, source in self.sources.items():
+            if not isinstance(name, str) or not name:
+                raise ValueError(f"the names in a Mix must be strings that are not empty, not {name!r}")
+            if not isinstance(source, Source):
+                raise ValueError(
+                    f"source {name!r} of the Mix is a {type(source).__name__}; give a Source(files, weight)"
+                )
+        if not any(source.weight for source in self.sources.values()):
+            raise ValueError("every weight in the Mix is 0")
+        object.__setattr__(self, "sources", dict(self.sources))
+
+
+Input: TypeAlias = Files | Source | Mix
