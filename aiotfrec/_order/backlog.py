@@ -56,6 +56,12 @@ class Dealer(NamedTuple):
         size = len(cut(self.total, self.world_size, rank, even=False))
         return Leg(epoch, self.world_size, (Segment(rank, 0, size),) if size else ())
 
+    def check(self, leg: Leg) -> None:
+        """Refuse a saved leg that reaches past what its ranks were dealt."""
+        for rank, _, stop in leg.segments:
+            if stop > len(cut(self.total, leg.world_size, rank, even=False)):
+                raise ValueError(f"the state is damaged: it has more records than the {self.total} there are")
+
 
 @dataclass(frozen=True)
 class Backlog:

@@ -5,10 +5,9 @@ source that would be the first to lag by a whole row, among those that lag at al
 That keeps every lag between -1 and 1, and so, counted from wherever a rank enters, within 2 rows.
 """
 
-import math
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import count
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +15,14 @@ from numpy.typing import NDArray
 
 from .._native import backend, kernels
 from .._options import MIB, Shuffle
+from .hashing import key
 
 GROUP_ROWS = 8192
 _WEIGHT_UNITS = 1 << 56  # Weights become integers, so that every machine makes the same choices.
 _LEAST_WINDOW_BYTES, _LEAST_INTERLEAVE, _LEAST_ROWS = 2 * MIB, 2, 1024
+_RARE_PERIOD = 8  # rows. A source that comes more often is in most batches anyway.
+_PHASES = 1 << 32  # in a source's period
+_COMPARED_STRIDES = _COMPARED_RANKS = 64
 
 
 class Sizes(NamedTuple):
@@ -52,7 +55,7 @@ class MixSchedule:
     def __init__(self, weights: Sequence[float], counts: Sequence[int], rank: int, world_size: int) -> None:
         units = [max(round(share * _WEIGHT_UNITS), 1) for share in shares_of(weights)]
         total, rows = sum(units), sum(counts)
-        entry = _lags_at(units, rank * _stride(units, world_size))
+        entry = _lags_at(units, rank and rank * _stride(units, world_size))
         lags = [
             lag + unit * rows - total * given for lag, unit, given in zip(entry, units, counts, strict=True)
         ]
@@ -95,7 +98,22 @@ def _lags_at(units: list[int], row: int) -> list[int]:
 
 
 def _stride(units: list[int], world_size: int) -> int:
-    """Return how far apart the ranks enter: spread over the rarest source's period, and in step with none."""
-    periods = [round(Fraction(sum(units), unit)) for unit in units]
-    strides = count(max(max(periods) // world_size, 1))
-    return next(stride for stride in strides if all(math.gcd(stride, period) == 1 for period in periods))
+    """Return how many rows apart the ranks enter.
+
+    The rarest source's period, divided among the ranks, suits that source. But it may be a multiple of
+    another's period, which would then come to all ranks at once. So it competes with some arbitrary strides,
+    and the one wins that leaves no source's turns bunched: whose widest gap between ranks is the least.
+    """
+    total = sum(units)
+    period = total // min(units)
+    ranks = np.arange(min(world_size, _COMPARED_RANKS))
+    # A source gets the rows that the commoner ones leave, so the rate of those rows counts too.
+    rates = {*units, *accumulate(sorted(units))}
+    rare = [rate for rate in rates if rate * _RARE_PERIOD <= total] or units
+
+    def widest_gap(stride: int) -> int:
+        steps = [rate * stride % total * _PHASES // total for rate in rare]
+        return int(np.diff(np.sort(np.outer(steps, ranks) % _PHASES), append=_PHASES).max())
+
+    others = (1 + key(number) % period for number in range(_COMPARED_STRIDES))
+    return min([max(period // world_size, 1), *others], key=widest_gap)

@@ -1,5 +1,6 @@
 """A row stream's position, and its saved form. docs/rows.md gives the format."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -118,23 +119,11 @@ def load_row_state(saved: Any) -> RowState:
 
 
 def _load_source(saved: Mapping[str, Any]) -> SourceState:
-    def group(numbers: Sequence[int] | None) -> OpenGroup | None:
-        return None if numbers is None else OpenGroup(*(natural(number, 1) for number in numbers))
-
-    def leg(epoch: int, world_size: int, segments: Sequence[Sequence[int]], numbers: Any) -> Leg:
-        parts = tuple(Segment(*map(natural, segment)) for segment in segments)
-        return Leg(natural(epoch), natural(world_size, 1), parts, group(numbers))
-
-    at = saved["position"]
-    records = (
-        Backlog(tuple(leg(*fields) for fields in at["legs"]), natural(at["next_epoch"]))
-        if saved["order"]["indexed"]
-        else load_position(at)
-    )
-    return SourceState(
-        as_json(dict(saved["order"])),
+    load = _load_backlog if saved["order"]["indexed"] else load_position
+    source = SourceState(
+        {name: as_json(saved["order"][name]) for name in ("indexed", "subset", "filter", "flat_map")},
         Sizes(*(natural(size, 1) for size in saved["sizes"])),
-        RowPosition(records, group(saved["group"])),
+        RowPosition(load(saved["position"]), _load_group(saved["group"])),
         float(saved["weight"]),
         optional(saved["epoch"]),
         natural(saved["rows"]),
@@ -142,6 +131,30 @@ def _load_source(saved: Mapping[str, Any]) -> SourceState:
         load_fingerprint(saved["files"]),
         optional(saved["records"]),
     )
+    if not (0 <= source.weight < math.inf and source.since <= source.rows):
+        raise ValueError(f"a source has weight {source.weight}, and {source.rows} rows since {source.since}")
+    return source
+
+
+def _load_group(numbers: Sequence[int] | None) -> OpenGroup | None:
+    group = None if numbers is None else OpenGroup(*(natural(number, 1) for number in numbers))
+    if group and group.consumed >= group.packed_rows:
+        raise ValueError(f"{group} has no row left")
+    return group
+
+
+def _load_backlog(saved: Mapping[str, Any]) -> Backlog:
+    def leg(epoch: int, world_size: int, segments: Sequence[Sequence[int]], group: Any) -> Leg:
+        parts = tuple(Segment(*map(natural, segment)) for segment in segments)
+        if any(rank >= world_size or start >= stop for rank, start, stop in parts):
+            raise ValueError(f"{segments} are no segments of {world_size} ranks")
+        return Leg(natural(epoch), natural(world_size, 1), parts, _load_group(group))
+
+    backlog = Backlog(tuple(leg(*fields) for fields in saved["legs"]), natural(saved["next_epoch"]))
+    epochs = [*(leg.epoch for leg in backlog.legs), backlog.next_epoch - 1]
+    if epochs != sorted(epochs):
+        raise ValueError("the legs are not in the order of their epochs")
+    return backlog
 
 
 def state_of_rank(saved: Any, rank: int, world_size: int) -> RowState:

@@ -88,6 +88,8 @@ async def read_backlog(
     """Send the records of a row stream's source. Each leg ends as an epoch does."""
     assert plan.table
     dealer = Dealer(len(settings.subset_of(plan.table.records)), settings.rank, settings.world_size)
+    for leg in backlog.legs:
+        dealer.check(leg)
 
     def shares(left: Backlog) -> Iterator[tuple[_Share, EpochEnd]]:
         while settings.epochs_end is None or left.epoch < settings.epochs_end:

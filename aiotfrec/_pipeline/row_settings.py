@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from .._io.metrics import SourceStats
-from .._options import Shard, Shuffle
+from .._options import Shuffle
 from .._order.backlog import Backlog
 from .._order.groups import source_seed
 from .._order.mixing import Sizes, shares_of, sizes_for
@@ -28,6 +28,11 @@ from .sources import Source
 
 class SourceSettings(Settings):
     """The settings of the stages that read one source of a row stream."""
+
+    @property
+    def even(self) -> bool:
+        """No record is left out. That holds without a `Shard` too, where legs may come from other ranks."""
+        return False
 
     def dealt_rank(self, files: int, epoch: int) -> int:
         return rank_in_turn(files, self.world_size, self.rank, epoch)
@@ -54,9 +59,7 @@ class SourceSpec:
         filter: WeakFunction | None,
         flat_map: WeakFunction | None,
     ) -> Self:
-        shard = RunSettings(options).shard
         reading: StreamOptions = {**options, "filter": None, "flat_map": None, "pack": None, "shuffle": False}
-        reading["shard"] = shard and Shard(shard.rank, shard.world_size, even=False)
         return cls(
             SourceSettings(source.files, reading), float(source.weight), decoder, stages, filter, flat_map
         )

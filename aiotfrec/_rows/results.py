@@ -37,9 +37,11 @@ def as_columns(result: Any) -> Columns:
 
 
 def _as_column(value: Any, path: Any) -> Any:
-    if isinstance(value, Ragged) or (
-        type(value) is np.ndarray and value.ndim and value.dtype.kind not in "SU"
-    ):
+    if type(value) is np.ndarray and value.ndim and value.dtype.kind not in "SU":
+        return value
+    if isinstance(value, Ragged):
+        if value.dtype.kind in "SU":  # Such a dtype changes with the longest string.
+            return unchecked_ragged(_as_column(value.values, path), value.row_splits)
         return value
     what = f"column {name_of(path)!r} from flat_map"
     if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
