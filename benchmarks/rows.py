@@ -158,7 +158,7 @@ def framing(rounds):
 def mix_costs(name, sources, options):
     """Run in a new process. Return the peak growth in MiB, threads and descriptors, and the rows a second."""
     workload = WORKLOADS[name]
-    mix = Mix({f"source {number}": Source(workload.files()) for number in range(sources)})
+    mix = Mix({f"source {number}": Source(workload.files() * 8) for number in range(sources)})
     features = IDS if "pack" in options else workload.features
     before, threads, descriptors, rows = memory_bytes("VmRSS"), 0, 0, 0
     start = time.perf_counter()

@@ -5,14 +5,17 @@ import copy
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
 
-from .._options import MIB
+from .._options import MIB, Limits
 from .._storage.files import File
 from .._storage.listing import find_files
 from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
+from .._tasks.limiter import Limiter
 from .._tasks.loop_thread import LoopThread
 from .._tasks.threads import DaemonPool
 from .memory import Memory
@@ -21,6 +24,7 @@ from .spec import FileSpec
 
 T = TypeVar("T")
 
+_READS_PER_SECOND = 4000  # of 256 KiB, which is what a source with a small share reads
 _RECANCEL_SECONDS = 0.2
 _STUCK_SECONDS = 0.3  # A thread that has not ended by then is left behind.
 
@@ -45,9 +49,9 @@ class IOContext:
             self.limits, spec.storage_options, self.memory.buffers, metrics, DaemonPool("io")
         )
         self._storages = [(spec.storage_options, self.storage)]
-        self.look_ahead = max(
-            2 * self.limits.readers, 256
-        )  # files or blocks that are opened before their turn
+        self.look_ahead = max(2 * self.limits.readers, 256)  # files or blocks opened before their turn
+        self.read_turn: Callable[[int], AbstractAsyncContextManager[Any]] = contextlib.nullcontext
+        self._shared_turns = Limiter(partial(_reads_at_once, self.limits, self._storages))
         threads = self.limits.decoders
         self.workers = Workers(
             DaemonPool("decode", threads),
@@ -73,11 +77,13 @@ class IOContext:
         part, limits = copy.copy(self), self.limits
         part.limits = replace(
             limits,
-            buffer_bytes=max(int(limits.buffer_bytes * fraction), min(limits.buffer_bytes, MIB)),
+            buffer_bytes=max(int(limits.buffer_bytes * fraction), min(limits.buffer_bytes, 4 * MIB)),
             prefetch=max(math.ceil(limits.prefetch * fraction), min(limits.prefetch, 2)),
         )
         part.memory, part.metrics = Memory(part.limits, window_bytes, self.memory), metrics or self.metrics
         part.look_ahead = math.ceil(self.look_ahead * fraction) or 1
+        if fraction < 1:  # Each reads ahead by itself, and together they would take a thread for every read.
+            part.read_turn = self._shared_turns.hold
         return part
 
     def files_at_once(self, files: Sequence[File]) -> int:
@@ -103,6 +109,12 @@ class IOContext:
             deadline = time.monotonic() + _STUCK_SECONDS
             for pool in (*self.workers, self.storage.threads):
                 pool.join(deadline)
+
+
+def _reads_at_once(limits: Limits, storages: list[tuple[Any, Storage]]) -> int:
+    """Return how many reads the sources of a mix make at once: about as many as one stream would."""
+    slow = [storage.latency for _, storage in storages if not storage.fast]
+    return limits.decoders + 1 + int(max(slow, default=0) * _READS_PER_SECOND)
 
 
 async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[File]:

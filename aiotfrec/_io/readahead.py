@@ -69,7 +69,7 @@ class ReadAhead:
     def __init__(self, io: IOContext, width: int) -> None:
         self._storage, self._memory, self._limits, self._tasks = io.storage, io.memory, io.limits, io.tasks
         self._waiting = io.metrics.waits["read"]
-        self._width = width
+        self._width, self._turn = width, io.read_turn
         # Both are ordered sets of the ranges that have bytes left to request.
         self._upcoming: OrderedDict[ReadRange, None] = OrderedDict()
         self._current: dict[ReadRange, None] = {}
@@ -214,9 +214,9 @@ class ReadAhead:
         self._tasks.spawn(self._read(reads, bypass_cache, at_once), "reader")
 
     async def _read(self, reads: list[_Read], bypass_cache: bool, at_once: int) -> None:
-        results = await self._storage.read_many(
-            [(read.file, read.offset, read.size) for read in reads], bypass_cache
-        )
+        async with self._turn(at_once):
+            requests = [(read.file, read.offset, read.size) for read in reads]
+            results = await self._storage.read_many(requests, bypass_cache)
         for read, result in zip(reads, results, strict=True):
             self._storage.release(read.file)
             if not read.result.done():

@@ -69,6 +69,7 @@ class RowMaker:
         self._decoded_pads = {(name,): value for name, value in decoder.pad_values.items()}
         self._pads = {} if self._flat_map else self._decoded_pads
         self.seed, self.expands = settings.seed_of(name), bool(self._flat_map)
+        self.calls_functions = bool(self._filter or self._flat_map)
 
     def make(self, item: ColumnBatch, start: int, stop: int, enough: Callable[[int], bool]) -> Made:
         """Make the rows of some places. It ends early once the bytes that it has made are `enough`."""

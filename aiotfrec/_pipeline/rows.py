@@ -35,7 +35,13 @@ class RowPool:
         self.task_records = 1 if maker.expands else 1 << 62
 
     def submit(self, item: ColumnBatch, start: int, stop: int) -> RowTask:
-        return RowTask(item, start, stop, self._io.workers.transform.submit(self._make, item, start, stop))
+        if self.maker.calls_functions:
+            return RowTask(
+                item, start, stop, self._io.workers.transform.submit(self._make, item, start, stop)
+            )
+        result = asyncio.get_running_loop().create_future()  # The work is less than handing it to a thread.
+        result.set_result(self._make(item, start, stop))
+        return RowTask(item, start, stop, result)
 
     def _make(self, item: ColumnBatch, start: int, stop: int) -> Made:
         group_bytes, stopped = self._io.memory.group_bytes, self._io.tasks.should_stop
