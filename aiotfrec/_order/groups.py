@@ -19,12 +19,12 @@ def records_that_close(room: GroupSize, rows_before: Ints, bytes_before: Ints, f
 
     Both arrays are running totals for each record, and start at 0.
     """
-    end = min(
-        int(rows_before.searchsorted(rows_before[first] + room.rows)),
-        int(
-            bytes_before.searchsorted(int(min(bytes_before[first] + room.value_bytes, bytes_before[-1] + 1)))
-        ),
-    )
+
+    def end_of(before: Ints, amount: float) -> int:
+        # In Python's numbers, since a limit may be infinite, or beyond int64.
+        return int(before.searchsorted(min(before.item(first) + amount, before.item(-1) + 1)))
+
+    end = min(end_of(rows_before, room.rows), end_of(bytes_before, room.value_bytes))
     return end if end < len(rows_before) else None
 
 

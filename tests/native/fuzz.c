@@ -7,6 +7,7 @@
 #include "encode.h"
 #include "example.h"
 #include "framing.h"
+#include "packing.h"
 #include "resize.h"
 
 #define SLOTS 3
@@ -139,6 +140,53 @@ static void fuzz_encode(const uint8_t *parameters, tfr_span input) {
     free(out);
 }
 
+/* Each byte of the input is a size. No bin may be empty, or hold too much or too many. */
+static void fuzz_best_fit(const uint8_t *parameters, tfr_span input) {
+    size_t columns = 1 + parameters[1] % 3, items = input.size / columns;
+    int64_t widths[3], most = 1 + parameters[5], *sizes = exact(items * columns * 8), *bins = exact(items * 8);
+    for (size_t column = 0; column < 3; column++) widths[column] = parameters[2 + column];
+    for (size_t i = 0; i < items * columns; i++) sizes[i] = input.data[i] % (widths[i % columns] + 1);
+    int64_t count = tfr_best_fit(sizes, items, widths, columns, most, bins);
+    int64_t *used = calloc(items * columns + 1, 8), *segments = calloc(items + 1, 8);
+    for (size_t item = 0; item < items; item++) {
+        assert(0 <= bins[item] && bins[item] < count && ++segments[bins[item]] <= most);
+        for (size_t column = 0; column < columns; column++)
+            assert((used[(size_t)bins[item] * columns + column] += sizes[item * columns + column]) <= widths[column]);
+    }
+    for (int64_t bin = 0; bin < count; bin++) assert(segments[bin]);
+    free(sizes), free(bins), free(used), free(segments);
+}
+
+/* The input is the values and, as signed bytes, the segments. These and the splits may be out of bounds. */
+static void fuzz_fill_packed(const uint8_t *parameters, tfr_span input) {
+    enum { N = 2 };
+    size_t width = parameters[1], value_bytes = parameters[2] % 9, count = input.size / 3, cells = N * width;
+    int64_t splits[N + 1] = {(int8_t)parameters[3] % 8, (int8_t)parameters[4] % 8, (int8_t)parameters[5] % 8};
+    tfr_span buffers[] = {input, {input.data + input.size / 2, input.size - input.size / 2}};
+    tfr_segment *segments = exact(count * sizeof *segments);
+    const int8_t *numbers = (const int8_t *)input.data;
+    for (size_t s = 0; s < count; s++, numbers += 3) segments[s] = (tfr_segment){numbers[0] % 3, numbers[1], numbers[2]};
+    uint8_t *values = exact(cells * value_bytes);
+    int32_t *ids = exact(cells * 4), *positions = exact(cells * 4);
+    if (tfr_fill_packed(buffers, 2, segments, count, splits, N, width, value_bytes, values, ids, positions))
+        for (size_t i = 0; i < cells; i++)
+            assert(positions[i] == 0 || (ids[i] && ids[i] == ids[i - 1] && positions[i] == positions[i - 1] + 1));
+    free(segments), free(values), free(ids), free(positions);
+}
+
+/* Each byte of the input is a weight, from 1 to 7 * 2^51. No source may get a whole row from its share. */
+static void fuzz_schedule_mix(const uint8_t *parameters, tfr_span input) {
+    size_t sources = input.size < 64 ? input.size : 64, rows = parameters[1];
+    if (!sources) return;
+    int64_t *weights = exact(sources * 8), *lags = calloc(sources, 8), *picks = exact(rows * 8), total = 0;
+    for (size_t s = 0; s < sources; s++)
+        total += weights[s] = (int64_t)(1 + input.data[s] % 7) << (input.data[s] / 8 + parameters[2] % 21);
+    tfr_schedule_mix(weights, lags, sources, picks, rows);
+    for (size_t row = 0; row < rows; row++) assert(0 <= picks[row] && (size_t)picks[row] < sources);
+    for (size_t s = 0; s < sources; s++) assert(-total < lags[s] && lags[s] < total);
+    free(weights), free(lags), free(picks);
+}
+
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
     tfr_crc32c_init();
@@ -148,7 +196,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < PARAMETERS) return 0;
     tfr_span input = {data + PARAMETERS, size - PARAMETERS};
-    if (data[0] % 4 == 1) (data[0] & 4 ? fuzz_encode : fuzz_resize)(data, input);
+    if (data[0] % 16 == 9) (data[0] & 16 ? fuzz_fill_packed : data[0] & 32 ? fuzz_schedule_mix : fuzz_best_fit)(data, input);
+    else if (data[0] % 4 == 1) (data[0] & 4 ? fuzz_encode : fuzz_resize)(data, input);
     else (data[0] % 4 == 0 ? fuzz_framing : fuzz_example)(data, input);
     return 0;
 }

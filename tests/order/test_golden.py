@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from itertools import islice
 
 import pytest
 
 import aiotfrec
-from aiotfrec import Shard, Shuffle
+from aiotfrec import Mix, Pack, Shard, Shuffle, Source
 from aiotfrec._order.hashing import key, permutation
 
 from support import ID, ROOT, batches, flat, head_and_state, ids
@@ -79,3 +80,88 @@ def test_a_saved_index_is_used_and_written_alike(files, cache, tmp_path):
     assert not list(cache.iterdir())
     (path,) = aiotfrec.write_shards(tmp_path / "again", flat(aiotfrec.records(files[0])), 1, index=True)
     assert (tmp_path / f"{path}.aioidx").read_bytes() == (GOLDEN / "plain.tfrecord.aioidx").read_bytes()
+
+
+def keep(batch):
+    return batch["id"] % 3 != 1
+
+
+def expand(record, rng):
+    """A bit generator's raw numbers are the same in every release of numpy."""
+    rows = int(record["id"]) % 4
+    return {"id": [record["id"]] * rows, "draw": rng.bit_generator.random_raw(rows) % 1000}
+
+
+def tokenize(record):
+    number = int(record["id"])
+    return {"a": [[number + 1] * (number * 5 % 11)]}
+
+
+def tokenize_pairs(record):
+    return tokenize(record) | {"b": [[1] * (int(record["id"]) % 4)]}
+
+
+GROUPS = Shuffle(seed=7, window_bytes=700_000, interleave=2, rows=11)
+PACKED = {"flat_map": tokenize, "shuffle": GROUPS, "epochs": 1}
+MIXED = {
+    "weights": {"web": 5, "code": 2.5, "rare": 0.5},
+    "flat_map": expand,
+    "shuffle": GROUPS,
+    "epochs": None,
+}
+ROW_CASES = {
+    "filter": {"filter": keep, "shuffle": SHUFFLE},
+    "filter with an index": {"filter": keep, "shuffle": SHUFFLE, "shard": Shard(1, 2, False)},
+    "flat_map in order": {"flat_map": expand},
+    "groups by rows": {"flat_map": expand, "shuffle": GROUPS},
+    "groups by bytes": {"flat_map": expand, "shuffle": Shuffle(7, 200, 2), "indexed": True},
+    "pack in order": PACKED | {"pack": Pack(12), "shuffle": False},
+    "pack": PACKED | {"pack": Pack(12)},
+    "pack two columns": PACKED | {"pack": Pack({"a": 12, "b": 4}), "flat_map": tokenize_pairs},
+    "pack with max_segments": PACKED | {"pack": Pack(16, max_segments=2)},
+    "truncate": PACKED | {"pack": Pack(7, overflow="truncate")},
+    "split": PACKED | {"pack": Pack(7, overflow="split")},
+    "concatenate": PACKED | {"pack": Pack(7, concatenate=True)},
+    "mix until all have dropped out": {"weights": {"web": 3, "code": 1}, "shuffle": SHUFFLE, "epochs": 1},
+    **{f"mix on rank {rank}": MIXED | {"shard": Shard(rank, 3), "steps": 12} for rank in range(3)},
+}
+
+
+def run_rows(files, count=None, weights=None, **options):
+    """Return some batches of a row stream, as lists, and the state after them."""
+    if weights:
+        files = Mix({name: Source(files, weight) for name, weight in weights.items()})
+    options = {"batch_size": 4, "epochs": 2, "origin": bool(weights)} | options
+    with aiotfrec.stream(files, ID, **options) as source:
+        got = [
+            {name: column.tolist() for name, column in batch.items() if name not in ("_file", "_record")}
+            for batch in islice(source, count)
+        ]
+    return got, source.state_dict()
+
+
+def redealt(files, states, world_size, count):
+    options = MIXED | {"state": states}
+    return [
+        list(run_rows(files, count, shard=Shard(rank, world_size), **options)) for rank in range(world_size)
+    ]
+
+
+@pytest.fixture(scope="module")
+def saved_rows():
+    return json.loads((GOLDEN / "version-2.json").read_text())
+
+
+@pytest.mark.parametrize("name", ROW_CASES)
+def test_the_order_and_a_saved_state_of_a_row_stream(files, saved_rows, name):
+    options, saved = ROW_CASES[name], saved_rows[name]
+    assert run_rows(files, **options)[0] == saved["batches"]
+    assert run_rows(files, 2, **options)[1] == saved["state"]
+    assert run_rows(files, state=saved["state"], **options)[0] == saved["batches"][2:]
+
+
+def test_saved_states_of_a_row_stream_on_other_world_sizes(files, saved_rows):
+    states = [saved_rows[f"mix on rank {rank}"]["state"] for rank in range(3)]
+    assert redealt(files, states, 2, 3) == saved_rows["then two ranks"]
+    states = [state for _, state in saved_rows["then two ranks"]]
+    assert [got for got, _ in redealt(files, states, 4, 10)] == saved_rows["then four ranks"]
