@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from .._features import FeatureMap
-from .._format.decode import PayloadDecoder
+from .._format.decode import Decoder, PayloadDecoder
 from .._order.row_state import LONE_SOURCE
 from .branch import Stages
 from .decode import AnyDecoder
@@ -62,6 +62,8 @@ def make_recipe(
             raise ValueError("the only Source has a weight of 0")
         if name == LONE_SOURCE and not any(functions) and given.get("pack") is None:
             return Recipe(Settings(source.files, given), decoder, stages)
+        if isinstance(decoder, Decoder) and not decoder.fields:  # Rows are counted by their columns.
+            raise ValueError("features is empty, but filter, flat_map, pack and Mix need a column")
         specs[name] = SourceSpec.of(source, given, decoder, stages, *functions)
     return Recipe(RowSettings(specs, options), functions=tuple(held))
 

@@ -164,6 +164,7 @@ def test_epochs_without_a_row_are_passed_over(tmp_path):
         (lambda: stream("a", filter=everything, shuffle=Shuffle(rows=5)), "Shuffle.rows"),
         (lambda: stream("a", shuffle=Shuffle(rows=5)), "Shuffle.rows"),
         (lambda: stream("a", pad_remainder=True, drop_remainder=True), "drop_remainder"),
+        (lambda: stream("a", {}, flat_map=one_row), "features"),
         (lambda: stream("a", filter=3), "filter"),
         (lambda: stream("a", flat_map=asyncio.sleep), "flat_map"),
         (lambda: stream("a", pack=128), "pack"),
