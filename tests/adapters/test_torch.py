@@ -1,7 +1,6 @@
 """`TFRecordDataset` under the real `DataLoader`. These need only PyTorch and torchdata."""
 
 import json
-import traceback
 
 import numpy as np
 import pytest
@@ -91,16 +90,14 @@ def test_another_world_size(files):
     )
     next(iter(old))
     new.load_state_dict(old.state_dict())
-    with pytest.raises(ValueError, match="save with num_workers=0") as caught:
+    with pytest.raises(ValueError, match="save with num_workers=0"):
         listed(new)
-    traceback.clear_frames(caught.tb)  # If the cycle collector ends the workers, each takes 5 seconds.
 
 
 def test_a_workers_error_has_file_and_record(files):
     flip(files[2], offset_of(7, 20_000, first=63) + 50)
-    with pytest.raises(DataLossError, match=r"part-002\.tfrecord, record 7") as caught:
+    with pytest.raises(DataLossError, match=r"part-002\.tfrecord, record 7"):
         listed(torch.utils.data.DataLoader(dataset_of(files), None, num_workers=2))
-    traceback.clear_frames(caught.tb)  # If the cycle collector ends the workers, each takes 5 seconds.
 
 
 def test_a_streams_state_from_a_later_first_epoch_is_not_an_empty_pass(files):

@@ -60,7 +60,9 @@ def listed(batches):
 def assert_refused(loader, cure):
     with pytest.raises(ValueError, match=cure) as caught:
         listed(loader)
-    traceback.clear_frames(caught.tb)  # If the cycle collector ends the workers, each takes 5 seconds.
+    # Break the traceback's cycles: if the garbage collector has to end the workers, each takes 5 seconds.
+    traceback.clear_frames(caught.tb)
+    del caught
 
 
 def begun(make, world_size, taken, **options):
