@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         SequenceExample,
     )
     from ._io.metrics import SourceStats, StageStats, Stats
-    from ._parse import decode_raw, parse_example, parse_sequence_example, parse_single_example
+    from ._parse import decode_images, decode_raw, parse_example, parse_sequence_example, parse_single_example
     from ._pipeline.sources import Mix, Source
     from ._random_access import IndexedRecords, open_indexed
     from ._stream import Stream, records, stream
@@ -96,6 +96,7 @@ __all__ = [
     "awrite_shards",
     "backend",
     "count",
+    "decode_images",
     "decode_raw",
     "encode_example",
     "encode_sequence_example",
@@ -114,7 +115,7 @@ _LAZY = {
     "_format.encode": "encode_example encode_sequence_example",
     "_format.protos": "BytesList Example Feature FeatureList FeatureLists Features FloatList "
     "Int64List SequenceExample",
-    "_parse": "decode_raw parse_example parse_sequence_example parse_single_example",
+    "_parse": "decode_images decode_raw parse_example parse_sequence_example parse_single_example",
     "_io.metrics": "SourceStats StageStats Stats",
     "_pipeline.sources": "Mix Source",
     "_random_access": "IndexedRecords open_indexed",

@@ -1,20 +1,22 @@
 """Parsing records that are already in memory."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ._buffers import Allowance
 from ._errors import DecodeError
-from ._features import FeatureMap, as_dtype
-from ._format.codecs import view_raw
+from ._features import IMAGE_CHANNELS, FeatureMap, ImageFeature, as_dtype
+from ._format.codecs import BadValueError, view_raw
 from ._format.decode import Decoder
 from ._format.fields import feature_maps
+from ._format.images import image_codec
 from ._format.padded import Batching
 from ._ragged import Array, Ragged, unchecked_ragged
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
+_Index: TypeAlias = tuple[int, ...]
 
 
 def parse_example(records: Iterable[bytes], features: FeatureMap) -> dict[str, Any]:
@@ -59,6 +61,59 @@ def decode_raw(values: Any, dtype: Any, little_endian: bool = True) -> Any:
     stored = wanted if little_endian else wanted.newbyteorder(">")
     flat = view_raw(np.frombuffer(bytearray().join(items), np.uint8), stored)
     return flat.astype(wanted.newbyteorder("="), copy=False).reshape(*shape, size // wanted.itemsize)
+
+
+def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator | None = None) -> Any:
+    """Decode PNG or JPEG bytes of any shape to uint8 `[*shape, height, width, channels]`.
+
+    `values` is one bytes object, or a list, array or `Ragged` of them; a `Ragged` gives a `Ragged`.
+    Empty bytes, which padding makes, give zeros. Bytes that occur several times are decoded once.
+    Without a `size` in the feature, the images must have one size. `rng` is for a feature that
+    draws at random, which none does.
+    """
+    if not isinstance(feature, ImageFeature):
+        raise TypeError(f"decode_images needs an ImageFeature, not {feature!r:.80}")
+    if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # Its empty items are filled with NULs.
+        values = values.astype(object)
+    return _decode_images(values, feature, lambda index: index)
+
+
+def _decode_images(values: Any, feature: ImageFeature, locate: Callable[[_Index], _Index]) -> Any:
+    """`locate` turns an index of `values` into one of the caller's, who may have given a `Ragged`."""
+    if isinstance(values, Ragged):
+        inner = _decode_images(values.values, feature, lambda index: locate(_in_rows(values, index)))
+        return unchecked_ragged(inner, values.row_splits)
+    shape, items = _bytes_values(values)
+    codec, images = image_codec(feature), None
+    places: dict[bytes, list[int]] = {}
+    for place, item in enumerate(items):
+        if item:
+            places.setdefault(item, []).append(place)
+    for item, found in places.items():
+        try:
+            image = codec.decode(item)
+            if images is None:
+                images = np.zeros((len(items), *image.shape), image.dtype)
+            if image.shape != images.shape[1:]:
+                raise BadValueError(
+                    f"expected an image of size {images.shape[1:3]}, like the first, found "
+                    f"{image.shape[:2]}; give the ImageFeature a size"
+                )
+        except BadValueError as error:
+            index = locate(tuple(map(int, np.unravel_index(found[0], shape))))
+            where = f"image {list(index)}: " if len(index) > 1 else ""
+            raise DecodeError(f"{where}{error}", record=index[0] if index else None) from None
+        images[found] = image
+    if images is None:
+        if items and not feature.size:
+            raise ValueError("all images are empty, so their size is unknown; give the ImageFeature a size")
+        images = np.zeros((len(items), *(feature.size or (0, 0)), IMAGE_CHANNELS[feature.mode]), codec.dtype)
+    return images.reshape(*shape, *images.shape[1:])
+
+
+def _in_rows(ragged: Ragged, index: _Index) -> _Index:
+    row = int(ragged.row_splits.searchsorted(index[0], "right")) - 1
+    return row, index[0] - int(ragged.row_splits[row]), *index[1:]
 
 
 def _bytes_values(values: Any) -> tuple[tuple[int, ...], list[bytes]]:
