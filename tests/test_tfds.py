@@ -1,12 +1,17 @@
 """Folders written by hand. The integration tests hold us against ones that TFDS wrote."""
 
 import json
+import pickle
 import re
+import shutil
+import sys
 
+import fsspec
+import numpy as np
 import pytest
 
 import aiotfrec
-from aiotfrec import DataLossError, DecodeError, Shard, Shuffle, tfds
+from aiotfrec import DataLossError, DecodeError, Mix, Shard, Shuffle, tfds
 
 LABEL = {"pythonClassName": "ClassLabel", "classLabel": {"numClasses": "2"}}
 BOX = {"pythonClassName": "BBoxFeature", "boundingBox": {"shape": {"dimensions": ["2"]}, "dtype": "float32"}}
@@ -173,3 +178,150 @@ def test_a_record_whose_parts_do_not_fit_is_located_or_skipped(folder, feature, 
     skipping = tfds.stream(folder, on_corrupt="skip")
     assert ids(skipping) == list(range(8))
     assert skipping.stats().skipped == 2
+
+
+def paths_of(batch):
+    return [
+        f"{name}/{inner}".rstrip("/")
+        for name, item in batch.items()
+        for inner in (paths_of(item) if isinstance(item, dict) else [""])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        (["objects"], ["objects/label", "objects/box"]),
+        (["objects/box", "id", "id"], ["id", "objects/box"]),
+        ("odd/part", ["odd/part"]),
+        (["odd/"], ["odd/part"]),
+    ],
+)
+def test_select(folder, select, expected):
+    (batch,) = tfds.stream(folder, select=select)
+    assert paths_of(batch) == expected
+
+
+@pytest.mark.parametrize("path", ["object", "objects/box/x", "odd/other", "box"])
+def test_a_path_that_selects_nothing_gets_the_choices(folder, path):
+    with pytest.raises(
+        ValueError, match=f"'{path}', which matches no .* id, objects/box, objects/label, odd"
+    ):
+        tfds.source(folder, select=["id", path])
+
+
+@pytest.mark.parametrize("select", [[], [""], [("objects", "box")], 3, {"objects": {"box": True}}])
+def test_select_must_list_paths(folder, select):
+    with pytest.raises(ValueError, match="select must list paths"):
+        tfds.stream(folder, select=select)
+
+
+def test_what_is_not_selected_needs_neither_pillow_nor_inference(folder, monkeypatch, caplog):
+    image = {"image": {"shape": {"dimensions": [2, 2, 3]}, "dtype": "uint8"}}
+    features = dictionary(id=LABEL, odd=dictionary(part=image), custom={"pythonClassName": "my.Odd"})
+    (folder / "features.json").write_text(json.dumps(features))
+    monkeypatch.setitem(sys.modules, "PIL.PngImagePlugin", None)
+    assert ids(tfds.stream(folder, select=["id"])) == list(range(10))
+    (batch,) = tfds.stream(folder, select=["odd"], decode_images=False)
+    assert batch["odd"]["part"].tolist() == [b"x"] * 10
+    assert tfds.label_names(folder) == {}
+    with pytest.raises(ImportError, match="Pillow"):
+        tfds.stream(folder, select=["odd"])
+    for shard in folder.glob("*.tfrecord-*"):
+        shard.unlink()
+    tfds.source(folder, select=["id"])
+    assert not caplog.text
+
+
+def is_odd(batch):
+    return batch["objects"]["label"].row_lengths % 2 == 1
+
+
+def each_object(record):
+    return {"object": record["objects"], "id": np.full(len(record["objects"]["box"]), record["id"])}
+
+
+def test_sources_pickle_and_mix(folder):
+    sources = {
+        "head": tfds.source(folder, "train[:4]+test", 2, filter=is_odd, flat_map=each_object),
+        "tail": tfds.source(folder, subset=slice(8, None), flat_map=each_object),
+    }
+    (batch,) = aiotfrec.stream(pickle.loads(pickle.dumps(Mix(sources))), origin=True)
+    assert batch["object"]["box"].shape == (21, 2)
+    assert batch["id"][batch["_source"] == "head"].tolist() == [1, 3, 3, 3]
+    assert batch["id"][batch["_source"] == "tail"].tolist() == [8] * 8 + [9] * 9
+    with pytest.raises(ValueError, match="sliced split or subset"):
+        tfds.source(folder, "train[:4]", subset=slice(2))
+    with pytest.raises(ValueError, match="weight"):
+        tfds.source(folder, weight=-1)
+
+
+@pytest.mark.parametrize(("options", "records"), [({}, [0, 1, 2, 3, 4]), ({"filter": is_odd}, [0, 2, 4])])
+def test_padding_and_origins_of_nested_batches(folder, options, records):
+    first, last = tfds.stream(
+        folder, "train[5:]", batch_size=6, steps=2, pad_remainder=True, origin=True, **options
+    )
+    assert first["_record"][first["_mask"]].tolist() == records
+    assert first["_file"][0].endswith("00001-of-00002") and not last["_mask"].any()
+    assert paths_of(first) == paths_of(last)
+    for batch in (first, last):
+        assert batch["objects"]["box"].row_lengths.tolist() == batch["id"].tolist()
+        assert len(batch["id"]) == 6 and batch["odd"]["part"][-1] == b""
+
+
+@pytest.fixture
+def data_dir(folder, tmp_path_factory, monkeypatch):
+    """Each folder's first label is named after the folder."""
+    root = tmp_path_factory.mktemp("home") / "tensorflow_datasets"
+    for path in "toy/1.9.0 toy/1.10.0 toy/2.0.0 toy/3.0.0.incomplete7 toy/4.0.0 c/x/1.0.0 c/y/2.0.0".split():  # noqa: SIM905
+        shutil.copytree(folder, root / path)
+        (root / path / "id.labels.txt").write_text(path)
+    (root / "toy/4.0.0/dataset_info.json").unlink()
+    (root / "c/.config").mkdir()
+    (root / "c/.config/metadata.json").write_text('{"default_config_name": "x"}')
+    monkeypatch.chdir(root.parent)
+    monkeypatch.setenv("HOME", str(root.parent))
+    monkeypatch.delenv("TFDS_DATA_DIR", raising=False)
+    return root
+
+
+def found(name, **options):
+    with tfds.stream(name, select=["id"], **options) as batches:
+        assert ids(batches) == list(range(10))
+    assert tfds.label_names(name, **options)["id"] == batches.label_names["id"]
+    return batches.label_names["id"][0]
+
+
+@pytest.mark.parametrize("on_url", [False, True])
+def test_names(data_dir, on_url):
+    if on_url:
+        local, data_dir = data_dir, f"memory://{data_dir.parent.name}"
+        fsspec.filesystem("memory").put(str(local), data_dir, recursive=True)
+    for name, expected in {
+        "toy": "toy/2.0.0",
+        "toy:1.*.*": "toy/1.10.0",
+        "toy:1.9.0": "toy/1.9.0",
+        "toy/1.9.0": "toy/1.9.0",
+        "c": "c/x/1.0.0",
+        "c:1.0.0": "c/x/1.0.0",
+        "c/y": "c/y/2.0.0",
+    }.items():
+        assert found(name, data_dir=data_dir) == expected
+    for name, hint in {"toy:4.*.*": "1.9.0, 2.0.0", "c:2.0.0": "from 1.0.0", "other": "data_dir"}.items():
+        with pytest.raises(FileNotFoundError, match=hint):
+            tfds.stream(name, data_dir=data_dir)
+    with pytest.raises(ValueError, match=r"1\.\*\.\*"):
+        tfds.stream("toy:1", data_dir=data_dir)
+
+
+def test_where_a_name_is_looked_for(data_dir, monkeypatch):
+    assert found("toy") == "toy/2.0.0"
+    shutil.copytree(data_dir / "c/x", "other/toy")
+    monkeypatch.setenv("TFDS_DATA_DIR", "~/other")
+    assert found("toy") == "c/x/1.0.0"
+    (data_dir.parent / "toy").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"No dataset_info\.json"):
+        found("toy")
+    assert found("toy", data_dir=data_dir) == "toy/2.0.0"
+    shutil.copytree(data_dir / "c/y/2.0.0", "toy", dirs_exist_ok=True)
+    assert found("toy") == found("toy", data_dir=data_dir) == "c/y/2.0.0"

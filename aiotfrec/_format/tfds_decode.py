@@ -8,6 +8,7 @@ import numpy as np
 from .._errors import DecodeError
 from .decode import Decoder
 from .engines import Empty
+from .images import require_pillow
 from .tfds_layout import Batch, Leaf
 
 
@@ -15,6 +16,8 @@ class NestingDecoder(Decoder):
     """Decodes the flat features, fails the records whose parts do not fit, and nests each batch."""
 
     def __init__(self, leaves: list[Leaf]) -> None:
+        if any(leaf.needs_pillow for leaf in leaves):
+            require_pillow()
         super().__init__({name: feature for leaf in leaves for name, feature in leaf.features.items()})
         self._leaves = leaves
 

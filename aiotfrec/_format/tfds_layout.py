@@ -14,7 +14,7 @@ from .._options import GIB
 from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
 from .codecs import BadValueError, Codec, CodedFeature, raw_codec
 from .fields import StepsFeature
-from .images import decode_image, require_pillow, to_pixels
+from .images import decode_image, to_pixels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,6 +48,7 @@ class Leaf:
     build: Callable[[Batch], Any]  # from the flat batch
     check: Callable[[Batch], Problems] = lambda _: {}  # finds the rows that `build` cannot take
     is_label: bool = False
+    needs_pillow: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Unknown:
     class_name: str
 
 
-def leaves(node: Json, path: tuple[str, ...] = (), lengths: Shape = ()) -> Iterator[Leaf | Unknown]:
+def leaves(
+    node: Json, decode_images: bool, path: tuple[str, ...] = (), lengths: Shape = ()
+) -> Iterator[Leaf | Unknown]:
     """Walk a feature. `lengths` are those of the sequences around it."""
     class_name = node.get("pythonClassName") or node.get("type") or "no class"
     older = _KINDS_OF_CLASSES.get(class_name.rpartition(".")[2]) if "content" in node else None
@@ -71,18 +74,18 @@ def leaves(node: Json, path: tuple[str, ...] = (), lengths: Shape = ()) -> Itera
             fields.get("features", fields) if "pythonClassName" in node or "proto_cls" in node else fields
         )
         for name, child in children.items():
-            yield from leaves(child, (*path, name), lengths)
+            yield from leaves(child, decode_images, (*path, name), lengths)
     elif kind == "sequence":
-        yield from leaves(fields["feature"], path, (*lengths, int(fields.get("length") or -1)))
+        yield from leaves(fields["feature"], decode_images, path, (*lengths, int(fields.get("length") or -1)))
     elif kind == "translation":
         varies = fields.get("variableLanguagesPerExample") or class_name.endswith("VariableLanguages")
         for name in ("language", "translation") if varies else fields["languages"]:
-            yield from leaves({"text": {}}, (*path, name), lengths + (-1,) * bool(varies))
+            yield from leaves({"text": {}}, decode_images, (*path, name), lengths + (-1,) * bool(varies))
     else:
-        yield (kind and _leaf(kind, fields, path, lengths)) or Unknown(path, class_name)
+        yield (kind and _leaf(kind, fields, decode_images, path, lengths)) or Unknown(path, class_name)
 
 
-def _leaf(kind: str, fields: Json, path: tuple[str, ...], lengths: Shape) -> Leaf | None:
+def _leaf(kind: str, fields: Json, decode_images: bool, path: tuple[str, ...], lengths: Shape) -> Leaf | None:
     if fields.get("use_encoder") or fields.get("lazyDecode"):
         return None
     if kind == "text":
@@ -100,8 +103,11 @@ def _leaf(kind: str, fields: Json, path: tuple[str, ...], lengths: Shape) -> Lea
     if kind == "video":
         lengths, shape = (*lengths, shape[0]), shape[1:]
     if kind != "tensor":
+        if not decode_images:
+            return _stored(path, lengths, (), BYTES)
         codec = _image_codec(shape, dtype)
-        return _stored(path, lengths, (), BYTES, codec) if codec else None
+        leaf = _stored(path, lengths, (), BYTES, codec) if codec else None
+        return leaf and replace(leaf, needs_pillow=True)
     encoding = fields.get("encoding", "none").lower()
     if encoding == "none":
         return _stored(path, lengths, shape, dtype, optional=bool(fields.get("optional")))
@@ -234,7 +240,6 @@ def _image_codec(shape: Shape, dtype: np.dtype[Any]) -> Codec | None:
     # Pillow reads 16-bit colour as 8-bit, so such images are better left as they are stored.
     if len(shape) != 3 or (dtype != np.uint8 and shape[2] != 1):
         return None
-    require_pillow()
     return Codec(
         partial(decode_image, partial(_pixels, shape, dtype)),
         None if -1 in shape else shape,

@@ -1,6 +1,7 @@
 """Folders that TensorFlow Datasets wrote, against what it reads from them."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -86,6 +87,30 @@ def test_every_kind_of_feature(need, tf, tmp_path):
         compare(row_of(batch, row), theirs)
     assert row == 2
 
+    records = []
+    assert not list(aiotfrec.tfds.stream(tmp_path, flat_map=records.append))
+    builder = tfds.builder_from_directory(tmp_path)
+    assert len(records) == 3
+    for theirs in builder.as_dataset("train"):
+        (ours,) = (record for record in records if record["text"] == theirs["text"].numpy())
+        compare(ours, theirs)
+
+    for options in ({}, {"filter": lambda batch: np.ones(len(batch["flag"]), bool), "shuffle": False}):
+        padded, blank = aiotfrec.tfds.stream(tmp_path, batch_size=4, steps=2, pad_remainder=True, **options)
+        assert padded.pop("_mask").tolist() == [True] * 3 + [False] and not blank["_mask"].any()
+        assert blank["video"].shape == (4, 2, 3, 3, 3) and len(blank["objects"]["box"]) == 4
+        for row, theirs in enumerate(builder.as_dataset("train")):
+            compare(row_of(padded, row), theirs)
+
+    images = ["image", "any/size", "deep", "depth", "frames", "video"]
+    (stored,) = aiotfrec.tfds.stream(tmp_path, select=images, decode_images=False)
+    skip = dict.fromkeys(images, tfds.decode.SkipDecoding())
+    for row, theirs in enumerate(builder.as_dataset("train", decoders=skip)):
+        for name in images:
+            assert np.array_equal(stored[name][row], theirs[name].numpy()), name
+    assert stored.keys() == set(images)
+    assert np.array_equal(aiotfrec.decode_images(stored["video"], aiotfrec.ImageFeature()), batch["video"])
+
 
 def test_the_real_folders(need, tf, shared):
     tfds = need.module("tensorflow_datasets")
@@ -97,6 +122,45 @@ def test_the_real_folders(need, tf, shared):
         theirs = tfds.features.FeatureConnector.from_config(str(folder)).deserialize_example(record)
         theirs["steps"] = next(iter(theirs["steps"].batch(1000)))
         compare(row_of(batch, 0), theirs)
+
+        name, data_dir = folder.parent.name, folder.parents[1]
+        options = {"select": ["steps"], "flat_map": lambda episode: episode["steps"], "batch_size": 1000}
+        (steps,) = aiotfrec.tfds.stream(name, data_dir=data_dir, **options)
+        compare(steps, theirs["steps"])
+
+
+def test_names_lead_where_they_lead_tfds(need, tf, tmp_path):
+    tfds = need.module("tensorflow_datasets")
+    folders = "flat/1.2.0 flat/1.10.0 flat/2.0.0 parts/a/1.0.0 parts/a/1.1.0 parts/b/3.0.0 parts/0.1.0"
+    for path in folders.split():
+        (folder := tmp_path / path).mkdir(parents=True)
+        with aiotfrec.TFRecordWriter(
+            folder / f"{path.split('/')[0]}-train.tfrecord-00000-of-00001"
+        ) as writer:
+            writer.write({"path": path})
+        tfds.folder_dataset.write_metadata(
+            data_dir=folder,
+            features=tfds.features.FeaturesDict({"path": tfds.features.Text()}),
+            split_infos=[tfds.core.SplitInfo("train", [1], 0)],
+            version=folder.name,
+        )
+    shutil.copytree(tmp_path / "flat/2.0.0", tmp_path / "flat/3.0.0.incompleteA1B2C3")
+    (tmp_path / "parts/.config").mkdir()
+    (tmp_path / "parts/.config/metadata.json").write_text('{"default_config_name": "a"}')
+
+    found = 0
+    for name in ("flat", "flat/a", "parts", "parts/a", "parts/b", "parts/c", "absent"):
+        for version in ("", ":1.*.*", ":*.*.*", ":1.0.0", ":1.2.*", ":0.1.0", ":3.0.0"):
+            try:
+                theirs = tfds.core.read_only_builder.builder_from_files(name + version, data_dir=tmp_path)
+            except tfds.core.DatasetNotFoundError:
+                with pytest.raises(FileNotFoundError):
+                    aiotfrec.tfds.stream(name + version, data_dir=tmp_path)
+                continue
+            (batch,) = aiotfrec.tfds.stream(name + version, data_dir=tmp_path)
+            assert str(tmp_path / batch["path"][0].decode()) == str(theirs.data_dir), name + version
+            found += 1
+    assert found == 16
 
 
 def random_term(rng):
