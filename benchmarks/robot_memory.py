@@ -27,6 +27,7 @@ def watch(batches, minutes):
     """Print a row each half minute (in a short run, more often). Return the mean MiB of each period."""
     period = min(30, minutes * 60 / 8)
     print_header("Seconds", "Frames", "Resident MiB, mean", "Highest")
+    next(batches)  # It waits for the first groups.
     start, frames, samples, means = time.monotonic(), 0, [], []
     for batch in batches:
         frames += len(batch["action"])
