@@ -66,7 +66,7 @@ def _numbers(version: str) -> list[int]:
 async def _names_in(storage: Storage, folder: str) -> list[str]:
     try:
         entries = await storage.entries(folder)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError:
         return []
     return sorted({entry.name for entry in entries if not entry.name.startswith(".")})
 
