@@ -16,6 +16,7 @@ from .items import Leases, Rows
 from .row_settings import RowSettings
 
 _MAX_BLOCK_ROWS = 16384
+_MAX_SCHEDULED_ROWS = 1 << 20  # A batch_size that means "everything" takes several blocks.
 
 
 @dataclass(slots=True)
@@ -116,7 +117,8 @@ def _block_rows(
     weights = [sources[name].weight for name in feeds]
     row_bytes = float(np.average([feed.row_bytes for feed in feeds.values()], weights=weights))
     rows = min(io.memory.group_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
-    return max(int(rows) // settings.batch_size, 1) * settings.batch_size - sent % settings.batch_size
+    whole = max(int(rows) // settings.batch_size, 1) * settings.batch_size - sent % settings.batch_size
+    return min(whole, _MAX_SCHEDULED_ROWS)
 
 
 async def _available(picks: Ints | None, feeds: list[Feed]) -> tuple[Ints | None, list[int], int | None]:

@@ -1,6 +1,7 @@
 """The last stage, and the queue that carries batches from the pipeline's loop to the caller's thread."""
 
 import asyncio
+import contextlib
 import copy
 import traceback
 from collections.abc import Callable
@@ -107,7 +108,10 @@ class OutputQueue:
             self._error = copy.copy(error)
         except Exception:  # Its class cannot be rebuilt from its arguments.
             self._error = RuntimeError(f"the stream has failed with {error!r}")
-        for frame, _ in traceback.walk_tb(error.__traceback__ if pipeline_ended else None):
-            if frame.f_globals.get("__name__", "").startswith("aiotfrec._"):
-                frame.clear()
+        # A frame keeps its callers alive, and they may have passed the error on as a value.
+        for innermost, _ in traceback.walk_tb(error.__traceback__ if pipeline_ended else None):
+            for frame, _ in traceback.walk_stack(innermost):
+                if frame.f_globals.get("__name__", "").startswith("aiotfrec._"):
+                    with contextlib.suppress(RuntimeError):  # It is still running.
+                        frame.clear()
         return error
