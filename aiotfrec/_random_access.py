@@ -13,15 +13,19 @@ from ._buffers import Allowance
 from ._dataset.index import load_table
 from ._dataset.sample import inferred_decoder
 from ._features import FeatureMap
-from ._format.decode import PayloadDecoder, decoder_for
+from ._format.decode import PayloadDecoder
 from ._format.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
-from ._io.context import IOContext, start_job
+from ._io.context import IOContext
 from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
+from ._order.subset import Subset
 from ._pipeline.decode import AnyDecoder, decode_records
+from ._pipeline.lone_source import features_of, lone_source, start_source_job, with_options_of
+from ._pipeline.settings import Settings
+from ._pipeline.sources import Source
 from ._storage.files import File
 from ._storage.listing import Files
 from ._tasks.notifier import running_future, settled
@@ -32,10 +36,10 @@ _CLOSED = "the data set is closed"
 class _Server:
     """Answers `take` requests on a loop thread, until it is cancelled."""
 
-    def __init__(self, spec: FileSpec, decoder: AnyDecoder | None) -> None:
+    def __init__(self, source: Source, spec: FileSpec, decoder: AnyDecoder | None) -> None:
         self._decoder = decoder
         self.ready: concurrent.futures.Future[BlockTable] = running_future()
-        self.thread = start_job(spec, self._serve)
+        self.thread = start_source_job(source, spec, self._serve)
 
     async def _serve(self, io: IOContext, files: list[File]) -> None:
         self._io, self._loop = io, asyncio.get_running_loop()
@@ -75,21 +79,21 @@ class IndexedRecords:
     After a fork it starts its threads anew.
     """
 
-    def __init__(self, spec: FileSpec, decoder: AnyDecoder | None) -> None:
-        self._spec, self._decoder = spec, decoder
+    def __init__(self, source: Source, spec: FileSpec, decoder: AnyDecoder | None) -> None:
+        self._source, self._spec, self._decoder = source, spec, decoder
+        self._slices = Settings(source.files, {"subset": source.subset}).subset
         self._server: _Server | None = None
         self._closed = False
 
     def __len__(self) -> int:
-        server = self._running()
-        return server.thread.wait_for(server.ready, _CLOSED).records
+        return len(self._subset())
 
     def __bool__(self) -> bool:
         return True
 
     def take(self, indices: Iterable[int]) -> Any:
         """Return one batch of these records, in this order. Negative numbers count from the end."""
-        numbers = _numbers(indices, len(self))
+        numbers = _numbers(indices, self._subset())
         server = self._running()
         request = server.request(numbers)
         try:
@@ -101,7 +105,7 @@ class IndexedRecords:
         """`take`, awaited."""
         server = self._running()
         await settled(server.ready, server.thread.done)
-        request = server.request(_numbers(indices, len(self)))
+        request = server.request(_numbers(indices, self._subset()))
         try:
             await settled(request, server.thread.done)
             return server.thread.wait_for(request, _CLOSED)
@@ -142,25 +146,29 @@ class IndexedRecords:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    def _subset(self) -> Subset:
+        server = self._running()
+        return Subset(server.thread.wait_for(server.ready, _CLOSED).records, self._slices)
+
     def _running(self) -> _Server:
         if self._closed:
             raise RuntimeError(_CLOSED)
         if self._server is None or self._server.thread.inherited:
-            self._server = _Server(self._spec, self._decoder)
+            self._server = _Server(self._source, self._spec, self._decoder)
             self._server.thread.cancel_with(self)
         return self._server
 
 
-def _numbers(indices: Iterable[int], total: int) -> Ints:
-    numbers = [operator.index(index) for index in indices]
+def _numbers(indices: Iterable[int], subset: Subset) -> Ints:
+    numbers, total = [operator.index(index) for index in indices], len(subset)
     for number in numbers:
         if not -total <= number < total:
             raise IndexError(f"record {number} is out of range for {total} records")
-    return np.array([number % total for number in numbers], np.int64)
+    return subset.records_at(np.array([number % total for number in numbers], np.int64))
 
 
 def open_indexed(
-    files: Files,
+    files: Files | Source,
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
@@ -172,9 +180,11 @@ def open_indexed(
     """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`.
 
     With `raw`, nothing is decoded: a batch is a `list[bytes]` of payloads of any kind, as from `records`.
+    A `Source` may have neither `filter` nor `flat_map`. With a `subset`, numbers count within that.
     """
-    decoder = decoder_for(features, sequence_features)
-    if raw and decoder:
+    source = lone_source(files, "open_indexed", ("filter", "flat_map"))
+    if raw and any(given is not None for given in features_of(source, features, sequence_features)):
         raise ValueError("raw=True gives the payloads as they are, so it cannot go with features")
-    spec = make_spec(files, compression, storage_options, limits)
-    return IndexedRecords(spec, PayloadDecoder() if raw else decoder)
+    decoder = PayloadDecoder() if raw else source._decoder(features, sequence_features)
+    spec = with_options_of(source, make_spec(source.files, compression, storage_options, limits))
+    return IndexedRecords(source, spec, decoder)

@@ -14,11 +14,10 @@ from ._dataset.index import load_indexes
 from ._dataset.sample import infer_schema, record_bytes
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._format.decode import decoder_for
 from ._format.engines import Empty
 from ._format.fields import Field
 from ._format.index import FileIndex
-from ._io.context import IOContext, start_job
+from ._io.context import IOContext, list_files, start_job
 from ._io.decompress import with_compression
 from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
@@ -27,8 +26,16 @@ from ._order.state import fingerprint
 from ._pipeline.branch import Stages
 from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
+from ._pipeline.lone_source import (
+    features_of,
+    has_own_decoder,
+    lone_source,
+    start_source_job,
+    with_options_of,
+)
 from ._pipeline.plan import Plan
 from ._pipeline.settings import Settings
+from ._pipeline.sources import Source
 from ._ragged import Array, Ragged, splits_of
 from ._storage.files import File, public
 from ._storage.listing import Files
@@ -42,7 +49,8 @@ try:
     from ray.data.datasource import Datasource, ReadTask
     from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-    from ._tables.decode import ArrowDecoder, batch_rows, native_order
+    from ._tables.arrays import arrow_array, named_columns, native_order
+    from ._tables.decode import ArrowDecoder, batch_rows
 except ImportError as error:
     raise missing_extra("aiotfrec.ray", "Ray Data", "ray") from error
 
@@ -54,7 +62,7 @@ _TASK_LIMITS = Limits(decoders=1, prefetch=2)  # Ray gives a task one core.
 
 
 def read_tfrecords(
-    files: Files,
+    files: Files | Source,
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
@@ -69,6 +77,8 @@ def read_tfrecords(
     A scalar feature is a plain column, a fixed shape a tensor column, and whatever varies
     in length a list column, without padding. Each task always yields the same tables, so
     Ray may retry it.
+
+    A `Source` may have no `filter`, `flat_map` or `subset`. Nested columns get names such as "steps/action".
     """
     _check_keywords(read_tfrecords, read_options, ray.data.read_datasource)
     source = TFRecordDatasource(
@@ -104,6 +114,7 @@ class _Part:
     address: str
     name: str
     file_size: int
+    records: int | None  # of the file, if its data set's metadata says
     extent: tuple[int, int, int] | None = None
 
     @property
@@ -115,6 +126,7 @@ class _Part:
 class _Recipe:
     """What every read task needs besides its parts. It travels to Ray's workers."""
 
+    source: Source
     spec: FileSpec
     features: tuple[FeatureMap | None, FeatureMap | None]
     inferred: bool
@@ -126,7 +138,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
 
     def __init__(
         self,
-        files: Files,
+        files: Files | Source,
         features: FeatureMap | None = None,
         *,
         sequence_features: FeatureMap | None = None,
@@ -135,10 +147,10 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         _check_keywords(TFRecordDatasource, options, make_spec)
-        spec = make_spec(files, limits=limits or _TASK_LIMITS, **options)
-        self._recipe, self._files = start_job(
-            spec, partial(_inspect, spec, features, sequence_features)
-        ).result()
+        source = lone_source(files, "The Ray adapter", ("filter", "flat_map", "subset"))
+        spec = with_options_of(source, make_spec(source.files, limits=limits or _TASK_LIMITS, **options))
+        job = partial(_inspect, source, spec, *features_of(source, features, sequence_features))
+        self._recipe, self._files = start_source_job(source, spec, job).result()
 
     def get_name(self) -> str:
         return "TFRecords"
@@ -173,19 +185,20 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
 
 
 async def _inspect(
+    source: Source,
     spec: FileSpec,
     features: FeatureMap | None,
     sequence_features: FeatureMap | None,
     io: IOContext,
     files: list[File],
 ) -> tuple[_Recipe, list[_Part]]:
-    decoder = decoder_for(features, sequence_features)
+    decoder = source._decoder(features, sequence_features)
     if decoder is None:
         schema = await infer_schema(io, files, spec.skip, streaming=True)
         features, sequence_features = schema.features, schema.sequence_features or None
     batch_size = batch_rows(_TABLE_BYTES, await record_bytes(io, files, spec.skip), decoder)
-    recipe = _Recipe(spec, (features, sequence_features), decoder is None, batch_size)
-    return recipe, [_Part(file.address, file.name, file.size) for file in files]
+    recipe = _Recipe(source, spec, (features, sequence_features), decoder is None, batch_size)
+    return recipe, [_Part(file.address, file.name, file.size, file.records) for file in files]
 
 
 async def _indexes_of_plain_files(skip: bool, io: IOContext, files: list[File]) -> dict[str, FileIndex]:
@@ -205,7 +218,10 @@ def _split(part: _Part, index: FileIndex | None, part_bytes: int) -> list[_Part]
 
 
 def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
-    decoder = _TensorDecoder(*recipe.features, inferred=recipe.inferred)
+    if has_own_decoder(recipe.source) and not recipe.inferred:
+        decoder, transform = recipe.source._decoder(*recipe.features), _table
+    else:
+        decoder, transform = _TensorDecoder(*recipe.features, inferred=recipe.inferred), None
     for extent, some in groupby(parts, key=lambda part: part.extent and (part.address, part.extent)):
         group = list(some)
         for run in [[part] for part in group] if extent else [group]:
@@ -220,12 +236,19 @@ def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
                     "limits": spec.limits,
                 },
             )
-            stages = Stages(source=partial(_read_extent, run[0].extent)) if run[0].extent else Stages()
+            stages = Stages(list_files=partial(_list_parts, run))
+            if run[0].extent:
+                stages = Stages(source=partial(_read_extent, run[0].extent))
             # The state makes sure that a task, or its retry, reads the files that were planned with.
             files = fingerprint([part.name for part in run], [part.file_size for part in run])
             state = replace(settings.start(None), files=files).to_dict()
-            with Stream(settings, decoder, state, stages=stages) as tables:
+            with Stream(settings, decoder, state, transform, stages) as tables:
                 yield from tables
+
+
+async def _list_parts(parts: list[_Part], io: IOContext, spec: FileSpec) -> list[File]:
+    counts = {part.address: part.records for part in parts}
+    return [replace(file, records=counts.get(file.address)) for file in await list_files(io, spec)]
 
 
 async def _read_extent(
@@ -246,9 +269,27 @@ class _TensorDecoder(ArrowDecoder):
         return [pa.Table.from_batches([batch]) for batch in super().batches(columns, cuts, empty)]
 
     def _column(self, field: Field, column: Any, missing: Array | None) -> Any:
-        if not isinstance(column, Ragged):
-            if field.codec and field.codec.shape is None:  # images, each of its own size
-                return ArrowVariableShapedTensorArray.from_numpy(list(column))
-            if column.ndim > 1 and column.dtype != object:
-                return ArrowTensorArray.from_numpy(native_order(column))
-        return super()._column(field, column, missing)
+        images = bool(field.codec and field.codec.shape is None)
+        tensors = _tensors(column, images)
+        return super()._column(field, column, missing) if tensors is None else tensors
+
+
+def _tensors(column: Any, each_own_shape: bool) -> Any:
+    """Return the column as one of Ray's tensor types, or None if it is not of tensors."""
+    if isinstance(column, Ragged):
+        return None
+    if each_own_shape:
+        return ArrowVariableShapedTensorArray.from_numpy(list(column))
+    if column.ndim > 1 and column.dtype != object:
+        return ArrowTensorArray.from_numpy(native_order(column))
+    return None
+
+
+def _table(batch: Any) -> Any:
+    """Convert the batch of a source's own decoder."""
+    arrays = {}
+    for name, column in named_columns(batch):
+        holds_arrays = isinstance(column, np.ndarray) and isinstance(next(column.flat, None), np.ndarray)
+        tensors = _tensors(column, holds_arrays and column.ndim == 1)
+        arrays[name] = arrow_array(name, column, large=True) if tensors is None else tensors
+    return pa.table(arrays)

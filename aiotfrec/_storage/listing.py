@@ -53,6 +53,7 @@ def as_patterns(files: Files) -> Patterns:
         return files
     single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
     items: list[Any] = [files] if single else list(files)  # type: ignore[arg-type]
+    _refuse_sources(files, items)
     try:
         patterns = [os.fsdecode(item) for item in items]
     except TypeError:
@@ -72,6 +73,25 @@ def as_patterns(files: Files) -> Patterns:
         unquote(_FILE_URL.sub("", pattern)) if _FILE_URL.match(pattern) else os.path.expanduser(pattern)
         for pattern in patterns
     )
+
+
+def _refuse_sources(files: Any, items: list[Any]) -> None:
+    """`Source` and `Mix` are built on this module, so it knows them by name."""
+
+    def is_source(value: Any) -> bool:
+        return any(
+            kind.__name__ in ("Source", "Mix") and kind.__module__.startswith("aiotfrec.")
+            for kind in type(value).__mro__
+        )
+
+    if is_source(files):
+        cure = "source.files for each of its sources" if hasattr(files, "sources") else "source.files"
+        raise ValueError(f"only files will do here, not a {type(files).__name__}; pass {cure}")
+    if any(map(is_source, files.values() if isinstance(files, Mapping) else items)):
+        raise ValueError(
+            f"files is a {type(files).__name__} that holds a Source or a Mix; to mix by weight, pass "
+            "aiotfrec.Mix({name: source}), and to read files one after another, list each source.files"
+        )
 
 
 async def find_files(storage: Storage, patterns: Sequence[str], warn: bool = True) -> list[File]:

@@ -15,18 +15,13 @@ from .._format.decode import Decoded, Decoder
 from .._format.engines import Empty, Source
 from .._format.fields import Field
 from .._format.padded import Batching
-from .._ragged import Array, Ragged, splits_of, unchecked_ragged
-
-_MAX_OFFSET = (1 << 31) - 1  # of Arrow's plain lists and strings
+from .._ragged import Array, Ragged
+from .arrays import arrow_array
 
 
 def batch_rows(batch_bytes: int, record_bytes: int, decoder: Decoder | None) -> int:
     """Return a batch size for tables. Images take far more than their records, so they come in few rows."""
     return min(max(batch_bytes // record_bytes, 1), 64 if decoder and decoder.slow else 1 << 16)
-
-
-def native_order(array: Array) -> Array:
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 class ArrowDecoder(Decoder):
@@ -47,42 +42,13 @@ class ArrowDecoder(Decoder):
             missing = next(masks) if field.nullable else None
             yield field.name, self._column(field, column, missing)
             if field.lengths_key:
-                yield field.lengths_key, self._array(field, column.row_lengths, None)
+                yield field.lengths_key, arrow_array(field.name, column.row_lengths)
 
     def _column(self, field: Field, column: Any, missing: Array | None) -> Any:
         """For subclasses: give a whole column another type."""
-        return self._array(field, column, missing)
-
-    def _array(self, field: Field, column: Any, missing: Array | None) -> Any:
-        """Turn a column into plain Arrow values and lists. Only the outermost level has nulls."""
-        rows, validity = len(column), None
-        if missing is not None and missing.any():
-            validity = pa.py_buffer(np.packbits(~missing, bitorder="little"))
-        if isinstance(column, Ragged):
-            values = self._array(field, column.values, None)
-            _check_size(field, 0 if self.large else len(values))
-            kind, width = (pa.large_list, np.int64) if self.large else (pa.list_, np.int32)
-            buffers = [validity, pa.py_buffer(np.ascontiguousarray(column.row_splits, width))]
-            return pa.Array.from_buffers(kind(values.type), rows, buffers, children=[values])
-        if column.ndim > 1:
-            size = column.shape[1]
-            inner = column.reshape(rows * size, *column.shape[2:])
-            if self.large:
-                return self._array(field, unchecked_ragged(inner, np.arange(rows + 1) * size), missing)
-            values = self._array(field, inner, None)
-            return pa.Array.from_buffers(pa.list_(values.type, size), rows, [validity], children=[values])
-        if column.dtype.kind in "iuf":
-            data = pa.py_buffer(np.ascontiguousarray(native_order(column)))
-            return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), rows, [validity, data])
-        if column.dtype != BYTES:
-            return pa.array(native_order(column), mask=missing)
-        if field.codec and field.codec.shape is None:
-            return self._array(field, _ragged_images(column), missing)
-        array = pa.array(column, pa.large_binary(), mask=missing)
-        if self.large:
-            return array
-        _check_size(field, array.buffers()[2].size)
-        return array.cast(pa.binary()).view(pa.string() if field.name in self._text else pa.binary())
+        rank = 3 if field.codec and field.codec.shape is None else None  # images, each of its own size
+        text = field.name in self._text
+        return arrow_array(field.name, column, missing, large=self.large, text=text, rank=rank)
 
 
 class TableDecoder(ArrowDecoder):
@@ -140,18 +106,3 @@ def _is_utf8(column: Any) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _check_size(field: Field, size: int) -> None:
-    if size > _MAX_OFFSET:
-        raise ValueError(f"column {field.name!r} is too large for one Arrow array; pass a smaller batch_size")
-
-
-def _ragged_images(images: Array) -> Ragged:
-    """Turn images of different sizes into rows of pixels of channels."""
-    heights, widths, channels = np.array([image.shape for image in images], np.int64).reshape(-1, 3).T
-    values = np.concatenate([np.empty(0, np.uint8), *(image.ravel() for image in images)])
-    pixels = unchecked_ragged(values, splits_of(np.repeat(channels, heights * widths)))
-    return unchecked_ragged(
-        unchecked_ragged(pixels, splits_of(np.repeat(widths, heights))), splits_of(heights)
-    )

@@ -166,6 +166,6 @@ def _bytes_and_splits(values: Any) -> tuple[Array, Array]:
     if not len(values):  # It need not have buffers.
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
     # Concatenating drops a slice's offset, up to which a cast would otherwise allocate.
-    values = pa.concat_arrays([values]).cast(pa.large_binary())
+    values = (pa.concat_arrays([values]) if values.offset else values).cast(pa.large_binary())
     _, splits, data = values.buffers()
     return np.frombuffer(data, np.uint8), np.frombuffer(splits, np.int64, len(values) + 1)

@@ -4,6 +4,7 @@ import pickle
 
 import pyarrow as pa
 import pytest
+from test_sources_everywhere import Nested
 
 import aiotfrec.ray
 from aiotfrec import DataLossError, FixedLenFeature, VarLenFeature
@@ -77,3 +78,22 @@ def test_the_types_of_columns(tmp_path):
     (table,) = task()
     steps = pa.large_list(pa.large_list(pa.int64()))
     assert table.schema.types == [pa.large_binary(), pa.large_list(pa.large_binary()), steps]
+
+
+def test_a_source_brings_its_own_options(tmp_path):
+    files = make_files(tmp_path, [3, 2], compression="gzip")
+    assert column(read_tasks(aiotfrec.Source(files, features=ID), {"x": VarLenFeature("int64")})) == [
+        *range(5)
+    ]
+    with pytest.raises(DataLossError):
+        column(read_tasks(aiotfrec.Source(files, compression="none")))
+
+
+def test_a_source_with_its_own_decoder_and_files(tmp_path):
+    assert column(read_tasks(Nested(make_files(tmp_path, [3, 2])), None), "outer/id") == [3, 4]
+
+
+@pytest.mark.parametrize("field", [{"filter": len}, {"flat_map": len}, {"subset": slice(2)}], ids=str)
+def test_a_field_that_tasks_cannot_apply_is_named(field):
+    with pytest.raises(ValueError, match=f"the {next(iter(field))} of a Source"):
+        read_tasks(aiotfrec.Source("a", **field))
