@@ -15,6 +15,10 @@ _MISSING_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}  # By name,
 _INTEGER_TYPE = re.compile(r"u?int\d+(\[pyarrow\])?", re.IGNORECASE)
 
 
+class _Unsigned(int):
+    """A value of a uint64 array. Among integers it keeps its bits, and among floats its value."""
+
+
 def encode_example(mapping: Mapping[str, Any]) -> bytes:
     """Serialize a dict of values as an `Example`.
 
@@ -48,9 +52,7 @@ def encode_sequence_example(
         if isinstance(steps, (str, Mapping, *_BYTES_LIKE)) or not isinstance(steps, Iterable):
             raise TypeError(f"sequence {name!r} must be a list or array of steps, not {type(steps).__name__}")
         features = example.feature_lists.feature_list[name].feature
-        for step in steps:
-            _fill(features.add(), name, step)
-        _unify(name, features)
+        _fill_steps(features, name, steps)
     return serialized(example)
 
 
@@ -148,8 +150,8 @@ def _flattened(name: str, value: Any) -> list[Any]:
     if hasattr(value, "__array__"):
         array = _as_array(name, value)
         if array.dtype.kind in "biuf":
-            items: list[Any] = (array.astype(np.int64) if array.dtype.kind == "u" else array).ravel().tolist()
-            return items
+            items: list[Any] = array.ravel().tolist()
+            return list(map(_Unsigned, items)) if array.dtype.kind == "u" and array.itemsize == 8 else items
         return _flattened(name, array.ravel().tolist()) if array.dtype.kind in "OSUT" else [value]
     if not isinstance(value, list | tuple | range | Ragged):
         return [value]
@@ -163,6 +165,8 @@ def _fill_from_items(feature: Any, name: str, items: list[Any]) -> None:
     if not types:
         return
     if all(issubclass(kind, int) for kind in types):
+        if _Unsigned in types:
+            items = [item - (item >> 63 << 64) if type(item) is _Unsigned else item for item in items]
         if min(items) < -(1 << 63) or max(items) >= 1 << 63:
             worst = max(items, key=abs)
             raise ValueError(
@@ -176,16 +180,22 @@ def _fill_from_items(feature: Any, name: str, items: list[Any]) -> None:
             item.encode() if isinstance(item, str) else bytes(item) for item in items
         )
     else:
-        found = " and ".join(sorted(kind.__name__ for kind in types))
+        found = " and ".join(sorted({"int" if kind is _Unsigned else kind.__name__ for kind in types}))
         raise TypeError(f"feature {name!r}: expected only numbers, or only bytes and text, found {found}")
 
 
-def _unify(name: str, steps: Any) -> None:
+def _fill_steps(features: Any, name: str, steps: Iterable[Any]) -> None:
     """Give all steps one kind: `[0, 0.5]` is a sequence of floats."""
-    kinds = {step.WhichOneof("kind") for step in steps} - {None}
+    signed = {}  # The true values of the steps that are stored with negative ones, as a large uint64 is.
+    for number, step in enumerate(steps):
+        _fill(feature := features.add(), name, step)
+        if min(feature.int64_list.value, default=0) < 0 and not _message_name(step):
+            signed[number] = _flattened(name, step)
+    kinds = {feature.WhichOneof("kind") for feature in features} - {None}
     if kinds == {"int64_list", "float_list"}:
-        for step in steps:
-            if step.HasField("int64_list"):
-                _fill_from_array(step, name, np.array(step.int64_list.value[:], np.float64))
+        for number, feature in enumerate(features):
+            if feature.HasField("int64_list"):
+                values = signed.get(number, feature.int64_list.value[:])
+                _fill_from_array(feature, name, np.array(values, np.float64))
     elif len(kinds) > 1:
         raise TypeError(f"sequence {name!r} mixes numbers with bytes")
