@@ -1,7 +1,6 @@
 """`aiotfrec verify` and `aiotfrec repair`"""
 
 import contextlib
-import os
 from typing import Any
 
 import click
@@ -11,13 +10,12 @@ from .._format.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
-from .._storage.atomic import local_path
 from .._storage.audit import absent_shards, duplicates, missing_shards
 from .._storage.contents import check_records_target
 from .._storage.files import File, public
 from .._storage.names import listed
+from .._storage.places import place_of
 from .._storage.record_file import RecordFile, destination_of, writing_compression
-from .._storage.remote import filesystem_class
 from .options import command
 from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
 
@@ -78,17 +76,6 @@ def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
     return 0 if ok else DAMAGED
 
 
-def _is_same(output: str, file: File) -> bool:
-    written, read = local_path(output), local_path(file.address)
-    if written and read:
-        return os.path.exists(written) and os.path.samefile(written, read)
-    if written or read:
-        return False
-    first, second = (public(url).rpartition("::")[2] for url in (output, file.address))
-    same_path = first.partition("://")[2].strip("/") == second.partition("://")[2].strip("/")
-    return same_path and filesystem_class(first) is filesystem_class(second)
-
-
 @command(metavar="FILE")
 @click.option("-o", "--output", required=True, metavar="NEW", help="A path or URL; .gz or .zz compresses.")
 @click.option("--force", is_flag=True, help="Replace NEW if it is a TFRecord file.")
@@ -104,7 +91,7 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
     async def job(io: IOContext, files: list[File]) -> tuple[int, list[CorruptRange]]:
         if len(files) != 1:
             raise ValueError(f"repair takes one file, but was given {len(files)}")
-        if _is_same(output, files[0]):
+        if place_of(output) == place_of(files[0].address):
             raise ValueError(f"{shown} is the input, which is never changed; choose another --output")
         if force:
             await check_records_target(io.storage, output)
