@@ -1,6 +1,8 @@
 """`aiotfrec convert`"""
 
+import ctypes
 import os
+import platform
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,15 @@ from .output import counted, print_json, progress_bar, say
 
 _BUFFER_BYTES = 64 * MIB  # Half of a stream's, to leave room for the shuffle and for Arrow.
 _COMPRESSIONS = list(dict.fromkeys(("auto", *RECORD_COMPRESSIONS, *PARQUET_COMPRESSIONS)))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt(3)
+
+
+def _return_large_blocks() -> None:
+    """Have glibc give large blocks back. Once it has freed one of 30 MB, each thread's heap keeps such."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
 
 
 @command(metavar="SOURCE... TARGET", input_compression=False)
@@ -68,6 +79,7 @@ def convert(
     spec = replace(
         spec, patterns=as_patterns(sources), limits=replace(spec.limits, buffer_bytes=_BUFFER_BYTES)
     )
+    _return_large_blocks()
     conversion = Conversion(spec, target, progress_bar, seed, text, scratch)
     records, paths = conversion.run()
     if as_json:

@@ -97,7 +97,8 @@ class Conversion:
             if not target.parquet:
                 return self._write_records(rows.frames(), rows.total, measure, destination)
             with self._ordered(rows.tables(), tables.TableRows(), measure, destination) as (batches, _):
-                parquet.write_parquet(destination, target.path, target.compression, rows.schema, batches)
+                ordered = tables.releasing(batches)
+                parquet.write_parquet(destination, target.path, target.compression, rows.schema, ordered)
         return Converted(rows.done, [target.path])
 
     def _write_records(

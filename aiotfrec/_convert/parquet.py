@@ -5,10 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .._errors import DataLossError, StorageError
@@ -17,7 +19,9 @@ from .._options import MIB
 from .._storage.files import File, public
 from .._storage.outputs import Destination, Output
 
-_BATCH_BYTES, _ROW_GROUP_BYTES = 4 * MIB, 32 * MIB
+_BATCH_BYTES, _ROW_GROUP_BYTES, _PAGE_BYTES = 4 * MIB, 32 * MIB, MIB
+_LONG_VALUE_BYTES = 4096  # Parquet stores no longer minimum or maximum.
+_PAGE_CHECK_VALUES = 1024  # Arrow's default
 _PROBE_ROWS, _MAX_BATCH_ROWS = 16, 8192
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -61,9 +65,7 @@ class ParquetFiles:
         with self._open(file) as opened:
             # Arrow's own threads would call back into Python, which hangs an interpreter that is exiting.
             read = partial(opened.iter_batches, use_threads=False)
-            # The footer gives sizes after dictionary encoding, which may be far below those in memory.
-            probe = next(read(_PROBE_ROWS), None) if opened.metadata.num_rows else None
-            probed_bytes = probe.nbytes // probe.num_rows if probe else 0
+            probed_bytes = _row_bytes(read(1)) if opened.metadata.num_rows else 0
             for number in range(opened.num_row_groups):
                 group = opened.metadata.row_group(number)
                 row_bytes = max(group.total_byte_size // max(group.num_rows, 1), probed_bytes, 1)
@@ -90,6 +92,16 @@ class ParquetFiles:
             raise DataLossError(f"damaged, or not Parquet: {str(error).strip()}", file.path) from None
 
 
+def _row_bytes(rows: Iterable[Any]) -> int:
+    """Measure the first rows. The footer gives sizes after dictionary encoding, which may be far smaller."""
+    sizes = []
+    for row in islice(rows, _PROBE_ROWS):
+        sizes.append(int(row.nbytes))
+        if sum(sizes) >= _BATCH_BYTES:
+            break
+    return sum(sizes) // max(len(sizes), 1)
+
+
 def _partitions(files: Sequence[File], patterns: Sequence[str]) -> dict[str, Any]:
     """Return each partition column, with a value for each file."""
     named = set.intersection(*(set(public(pattern).split("/")) for pattern in patterns))
@@ -112,21 +124,63 @@ def write_parquet(
     output = destination.create(path)
     try:
         codec = "snappy" if compression == "auto" else compression
-        with pq.ParquetWriter(_Sink(output), schema, compression=codec, write_page_checksum=True) as writer:
-            group, size = [], 0
-            for table in tables:
-                group.append(table)
-                size += table.nbytes
-                if size >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(group))
-                    group, size = [], 0
-            if group:
-                writer.write_table(pa.concat_tables(group))
+        groups = _row_groups(tables)
+        group = next(groups, None)
+        options = {} if group is None else _options_for(group)
+        with pq.ParquetWriter(
+            _Sink(output), schema, compression=codec, write_page_checksum=True, **options
+        ) as writer:
+            while group is not None:
+                writer.write_table(group)
+                del group  # Or it would stay while the next one is gathered.
+                group = next(groups, None)
         output.finish()
         output.publish()
     except BaseException:
         output.discard()
         raise
+
+
+def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
+    group: list[Any] = []
+    size = 0
+    for table in tables:
+        group.append(table)
+        size += table.nbytes
+        if size + table.nbytes > _ROW_GROUP_BYTES:  # Another like it would not fit.
+            yield pa.concat_tables(group)
+            group, size = [], 0
+    if group:
+        yield pa.concat_tables(group)
+
+
+def _options_for(group: Any) -> dict[str, Any]:
+    """Choose the writer's options from the first row group.
+
+    Statistics and dictionaries are of no use for long values, and keep several copies of them. A page ends
+    only after a multiple of `write_batch_size` values, and is copied a few times when written and read.
+    """
+    short, longest = [], 1
+    for name, column in zip(group.column_names, group.columns, strict=True):
+        value_bytes = column.nbytes // max(_count_values(column), 1)
+        longest = max(longest, value_bytes)
+        if value_bytes <= _LONG_VALUE_BYTES:
+            short += _leaf_paths(pa.field(name, column.type))
+    batch = min(max(_PAGE_BYTES // longest, 1), _PAGE_CHECK_VALUES)
+    return {"use_dictionary": short, "write_statistics": short, "write_batch_size": batch}
+
+
+def _count_values(column: Any) -> int:
+    while isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        column = pc.list_flatten(column)
+    return len(column)
+
+
+def _leaf_paths(field: Any) -> list[str]:
+    """Return Parquet's names for the parts of a column, such as `tags.list.element`."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(pa.schema([field]), sink)
+    return [leaf.path for leaf in pq.read_metadata(pa.BufferReader(sink.getvalue())).schema]
 
 
 class _Input(io.RawIOBase):
@@ -142,12 +196,13 @@ class _Input(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        size = max(min(len(buffer), self._file.size - self._position), 0)
-        if size:
-            buffer[:size] = self._storage.read(self._file, self._position, size)
+    def read(self, size: int = -1) -> Any:
+        """Return a view, since `bytes` would be one more copy of a page."""
+        left = max(self._file.size - self._position, 0)
+        size = left if size < 0 else min(size, left)
+        data = self._storage.read(self._file, self._position, size) if size else b""
         self._position += size
-        return size
+        return data
 
 
 class _Sink(io.RawIOBase):
@@ -160,5 +215,7 @@ class _Sink(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        self._output.write(bytes(data))
+        view = memoryview(data)
+        for start in range(0, len(view), _PAGE_BYTES):
+            self._output.write(bytes(view[start : start + _PAGE_BYTES]))
         return len(data)

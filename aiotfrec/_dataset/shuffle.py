@@ -24,6 +24,7 @@ B = TypeVar("B")
 
 _MEMORY_BYTES = 64 * MIB  # Joining takes as much again. One level of buckets serves 256 times this.
 _PIECE_BYTES = 4 * MIB  # of a batch that is given out, on average
+_LARGE_ROW_BYTES = MIB  # From this size on, gathering rows makes a spill's writes no faster.
 _ROW_OVERHEAD_BYTES, _BATCH_OVERHEAD_BYTES = 32, 1024  # a key and the sort's arrays; Python's objects
 _BUCKETS = 256
 _SEGMENT = struct.Struct("<3q")  # its rows; the offset and the size of the segment before it
@@ -81,15 +82,20 @@ class _Sorter(Generic[B]):
 
     def add(self, keys: Keys, batch: B) -> None:
         size = self._format.size(batch) + len(keys) * _ROW_OVERHEAD_BYTES + _BATCH_OVERHEAD_BYTES
-        if self._batches and self._held_bytes + size > _MEMORY_BYTES:  # So a huge row is admitted alone.
+        large = size >= len(keys) * _LARGE_ROW_BYTES
+        room = _MEMORY_BYTES // 2 if large else _MEMORY_BYTES  # The other steps hold such rows too.
+        if self._batches and self._held_bytes + size > room:  # So a huge row is admitted alone.
             self._spill()
         self._keys.append(keys)
         self._batches.append(batch)
         self._held_bytes += size
+        if self._file and large:
+            self._spill()
 
     def sorted(self) -> Iterator[B]:
         if self._file:
-            self._spill()
+            if self._batches:
+                self._spill()
             for offset, size in self._last_segments:
                 with contextlib.closing(_Sorter(self._format, self._folder, self._level + 1)) as bucket:
                     while size:
@@ -103,11 +109,15 @@ class _Sorter(Generic[B]):
             keys, batch = self._release()
             pieces = min(1 + self._format.size(batch) // _PIECE_BYTES, len(keys))
             for rows in np.array_split(keys.argsort(), pieces):
-                yield self._format.take(batch, rows)
+                yield self._take(batch, rows)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+    def _take(self, batch: B, rows: NDArray[np.int64]) -> B:
+        """A row that is alone may be huge, and needs no copy."""
+        return batch if self._format.count(batch) == 1 else self._format.take(batch, rows)
 
     def _release(self) -> tuple[Keys, B]:
         """Return all that is held, and hold it no more."""
@@ -123,5 +133,5 @@ class _Sorter(Generic[B]):
         for bucket, rows in enumerate(np.split(buckets.argsort(kind="stable"), ends[:-1])):
             if len(rows):
                 start, header = file.size, _SEGMENT.pack(len(rows), *self._last_segments[bucket])
-                file.append([header, keys[rows].data, *self._format.dump(self._format.take(batch, rows))])
+                file.append([header, keys[rows].data, *self._format.dump(self._take(batch, rows))])
                 self._last_segments[bucket] = start, file.size - start

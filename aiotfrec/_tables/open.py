@@ -116,7 +116,7 @@ class TableRequest:
         return TableReader(record_batch(decoder.blank() | self._added, text).schema, stream)
 
     async def _inspect(self, source: Source, spec: FileSpec, io: IOContext, files: list[File]) -> _Inspected:
-        """Return a source's decoder, which is inferred if need be, and its default batch size."""
+        """Return a source's decoder, which is inferred if need be, and its batch size."""
         streamed: Decoder | None = source._decoder(self.features, self.sequence_features)
         features, sequence_features = features_of(source, self.features, self.sequence_features)
         if inferred := streamed is None:
@@ -128,9 +128,10 @@ class TableRequest:
             if self._is_plain
             else TableRowDecoder(*arguments, streamed if self._filters else None)
         )
-        return _Inspected(
-            decoder, batch_rows(_BATCH_BYTES, await record_bytes(io, files, spec.skip), decoder)
-        )
+        if "batch_size" in self.options:
+            return _Inspected(decoder, self.options["batch_size"])
+        size = await record_bytes(io, files, spec.skip)
+        return _Inspected(decoder, batch_rows(_BATCH_BYTES, size, decoder))
 
     def _as_input(self, sources: dict[str, Source]) -> Input:
         return Mix(sources) if isinstance(self.files, Mix) else sources[LONE_SOURCE]

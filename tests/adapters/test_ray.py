@@ -93,7 +93,7 @@ def test_a_source_with_its_own_decoder_and_files(tmp_path):
     assert column(read_tasks(Nested(make_files(tmp_path, [3, 2])), None), "outer/id") == [3, 4]
 
 
-@pytest.mark.parametrize("field", [{"filter": len}, {"flat_map": len}, {"subset": slice(2)}], ids=str)
+@pytest.mark.parametrize("field", [{"filter": len}, {"flat_map": len}, {"subset": slice(2)}])
 def test_a_field_that_tasks_cannot_apply_is_named(field):
     with pytest.raises(ValueError, match=f"the {next(iter(field))} of a Source"):
         read_tasks(aiotfrec.Source("a", **field))

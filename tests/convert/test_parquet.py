@@ -51,7 +51,7 @@ def test_a_seed_gives_the_same_order_in_every_direction(convert, monkeypatch, me
     order = ids("a.tfrecord")
     assert order != sorted(order) == list(range(200))
     monkeypatch.setattr(shuffle, "_MEMORY_BYTES", memory_bytes)
-    monkeypatch.setattr("aiotfrec.arrow._BATCH_BYTES", 8000)
+    monkeypatch.setattr("aiotfrec._convert.tables._BATCH_BYTES", 8000)
     convert("in.parquet b.tfrecord --shuffle 5")
     convert("plain c.parquet --shuffle 5 --text name")
     convert("in.parquet d.parquet --shuffle 5")
@@ -147,3 +147,35 @@ def test_without_pyarrow_the_extra_is_named():
     code = "import sys; sys.modules['pyarrow'] = None; from aiotfrec._cli import main; main()"
     result = subprocess.run([sys.executable, "-c", code, "convert", "in.parquet", "out"], capture_output=True)
     assert result.returncode == 2 and b"aiotfrec[arrow]" in result.stderr
+
+
+def test_only_short_values_get_statistics_and_dictionaries(convert):
+    rows = [{"id": n, "image": os.urandom(5000), "tokens": range(2000)} for n in range(3)]
+    aiotfrec.write_shards("long/t", rows, num_shards=1)
+    convert("long long.parquet")
+    group = pq.read_metadata("long.parquet").row_group(0)
+    columns = [group.column(number) for number in range(3)]
+    assert [column.is_stats_set for column in columns] == [True, False, True]
+    assert [column.has_dictionary_page for column in columns] == [True, False, True]
+
+
+def test_long_records_after_short_ones_do_not_make_one_row_group(convert, monkeypatch):
+    monkeypatch.setattr("aiotfrec._convert.tables._BATCH_BYTES", 50_000)
+    monkeypatch.setattr("aiotfrec._convert.parquet._ROW_GROUP_BYTES", 200_000)
+    rows = [{"id": n, "data": b"" if n < 300 else os.urandom(20_000)} for n in range(350)]
+    aiotfrec.write_shards("uneven/t", rows, num_shards=3)
+    convert("uneven uneven.parquet")
+    metadata = pq.read_metadata("uneven.parquet")
+    assert max(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)) < 300_000
+    assert pq.read_table("uneven.parquet").to_pylist() == rows
+
+
+@pytest.mark.parametrize("target", ["out.parquet", "out.tfrecord"])
+def test_large_rows_are_shuffled_as_small_ones_are(convert, monkeypatch, target):
+    convert(f"in.parquet usual-{target} --shuffle 3")
+    monkeypatch.setattr(shuffle, "_MEMORY_BYTES", 5000)
+    monkeypatch.setattr(shuffle, "_LARGE_ROW_BYTES", 1)
+    monkeypatch.setattr("aiotfrec._convert.parquet._MAX_BATCH_ROWS", 1)
+    convert(f"in.parquet {target} --shuffle 3")
+    read = pq.read_table if target.endswith("parquet") else ids
+    assert read(target) == read(f"usual-{target}")
