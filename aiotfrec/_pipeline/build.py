@@ -23,7 +23,7 @@ from .batch import cut_batches
 from .branch import Branch
 from .decode import collect_decodes, submit_decodes
 from .feed import Feed, SharedColumns
-from .groups import drain_groups, gather_groups
+from .groups import collect_drained, drain_groups, gather_groups
 from .items import BatchGroup, Decoded, Raw, Rows
 from .mix import mix_rows
 from .origin import OriginCutter, add_origins
@@ -103,9 +103,8 @@ def _rows(io: IOContext, branch: RowBranch, settings: RowSettings) -> Channel[Ro
     rows = _start(io, collect_rows, making, io, pool)
     if branch.group_size:
         groups = _start(io, gather_groups, rows, io, branch.group_size, branch.start)
-        rows = _start(
-            io, drain_groups, groups, io, settings.pack, branch.maker.seed if settings.shuffle else None
-        )
+        draining = _start(io, drain_groups, groups, io, settings, branch.maker.seed)
+        rows = _start(io, collect_drained, draining, io)
     return rows
 
 

@@ -1,6 +1,7 @@
 """The group stages: rows are gathered into a group, which is permuted or packed while the next one fills."""
 
-from dataclasses import dataclass, field
+import asyncio
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from .._rows.shuffled import ShuffledGroup
 from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
 from .items import EpochEnd, RowBatch, Rows, release
+from .settings import RunSettings
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ class Group:
 
 
 Gathered = tuple[Group, RowPosition] | EpochEnd  # a group comes with the position after it
+Draining = tuple[Rows, asyncio.Future[Columns] | None]  # rows come with their columns, which are on their way
 
 
 async def gather_groups(
@@ -80,58 +83,79 @@ async def gather_groups(
 
 
 async def drain_groups(
-    inbox: Channel[Gathered], outbox: Channel[Rows], io: IOContext, pack: Pack | None, seed: int | None
+    inbox: Channel[Gathered], outbox: Channel[Draining], io: IOContext, settings: RunSettings, seed: int
 ) -> None:
-    """Send each group's rows in their final order, a few MiB at a time. With no `seed` they keep theirs."""
+    """Start gathering each group's rows in their final order, a few MiB at a time."""
+    sent = 0
     async for item in inbox:
         if isinstance(item, EpochEnd):
-            await outbox.put(item)
+            await outbox.put((item, None))
             continue
-        await _drain(*item, outbox, io, pack, seed)
-        item[0].parts.clear()
-        item[0].lease.release()
+        group, end = item
+        with io.metrics.waits["decode"]:
+            rows = await io.workers.decode.submit(
+                _arrange, group, settings.pack, seed if settings.shuffle else None
+            )
+        counts = OpenGroup(group.records, group.size.rows, len(rows or ()), 0)
+        start, total = _consumed(group.start.group, counts), counts.packed_rows
+        after = partial(_after_rows, group.start, end, counts)
+        if not rows:
+            empty = RowBatch(group.epoch, {}, {}, 0, 0, group.records, partial(after, 0), (group.lease,))
+            await outbox.put((empty, None))
+            continue
+        io.metrics.truncated += rows.truncated
+        row_bytes = max(rows.row_bytes, int(group.size.value_bytes) // total, 1)
+        while start < total:
+            count = max(io.memory.group_bytes // row_bytes, 1)
+            if count >= settings.batch_size:  # End with a batch, or the batcher would copy that one.
+                count -= (sent + count) % settings.batch_size
+            stop = min(start + count, total)
+            count, leases = stop - start, (group.lease,) * (stop == total)
+            io.metrics.count_packed(*rows.cells(start, stop))
+            batch = RowBatch(group.epoch, {}, {}, count, count * row_bytes, 0, partial(after, start), leases)
+            await outbox.put(
+                (batch, io.workers.decode.submit(rows.take, start, stop, io.memory.arrays.empty))
+            )
+            start, sent = stop, sent + count
+        del rows  # Or it would be a third group in memory.
 
 
-async def _drain(
-    group: Group, end: RowPosition, outbox: Channel[Rows], io: IOContext, pack: Pack | None, seed: int | None
-) -> None:
-    with io.metrics.waits["decode"]:
-        rows = await io.workers.decode.submit(_arrange, group, pack, seed) if group.parts else None
-    counts = OpenGroup(group.records, group.size.rows, len(rows or ()), 0)
-    if (saved := group.start.group) and saved[:3] != counts[:3]:
+async def collect_drained(inbox: Channel[Draining], outbox: Channel[Rows], io: IOContext) -> None:
+    """Pass on the rows in order. Once a group's last have been gathered, the group after next may fill."""
+    async for item, columns in inbox:
+        if isinstance(item, RowBatch):
+            with io.metrics.waits["decode"]:
+                found = await columns if columns else {}
+            release(item.leases)
+            item = replace(item, columns=found, leases=())
+        await outbox.put(item)
+
+
+def _consumed(saved: OpenGroup | None, rebuilt: OpenGroup) -> int:
+    """Return the rows that were consumed before a resume, if the group is as it was then."""
+    if saved and saved[:3] != rebuilt[:3]:
         raise ValueError(
             f"the state is in a group of {saved.records} records that gave {saved.rows} rows "
-            f"({saved.packed_rows} in the end), but it now has {counts.records} that give {counts.rows} "
-            f"({counts.packed_rows}); "
-            "filter or flat_map has changed or is not pure, or records have been damaged"
+            f"({saved.packed_rows} in the end), but it now has {rebuilt.records} that give {rebuilt.rows} "
+            f"({rebuilt.packed_rows}); filter or flat_map has changed or is not pure, or records were damaged"
         )
-    after = partial(_after_rows, group.start, end, counts)
-    if not rows:
-        return await outbox.put(RowBatch(group.epoch, {}, {}, 0, 0, group.records, partial(after, 0)))
-    io.metrics.truncated += rows.truncated
-    row_bytes = max(rows.row_bytes, int(group.size.value_bytes) // len(rows), 1)
-    step = max(io.memory.group_bytes // row_bytes, 1)
-    for start in range(saved.consumed if saved else 0, len(rows), step):
-        stop = min(start + step, len(rows))
-        with io.metrics.waits["decode"]:
-            columns = await io.workers.decode.submit(rows.take, start, stop, io.memory.arrays.empty)
-        io.metrics.count_packed(*rows.cells(start, stop))
-        count = stop - start
-        await outbox.put(
-            RowBatch(group.epoch, columns, {}, count, count * row_bytes, 0, partial(after, start))
-        )
-    return None
+    return saved.consumed if saved else 0
 
 
-def _arrange(group: Group, pack: Pack | None, seed: int | None) -> PackedGroup | ShuffledGroup:
+def _arrange(group: Group, pack: Pack | None, seed: int | None) -> PackedGroup | ShuffledGroup | None:
+    """It takes the values out of the group. With no `seed`, the rows keep their order."""
+
     def seed_for(purpose: Purpose) -> int | None:
         return None if seed is None else key(purpose, seed, group.epoch, *group.origin)
 
+    parts, group.parts = group.parts, []
+    if not parts:
+        return None
     rows_seed = seed_for(Purpose.GROUP)
     order = np.arange(group.size.rows) if rows_seed is None else permutation(group.size.rows, rows_seed)
     if pack:
-        return PackedGroup(group.parts, pack, order, seed_for(Purpose.PACKED))
-    return ShuffledGroup(group.parts, order)
+        return PackedGroup(parts, pack, order, seed_for(Purpose.PACKED))
+    return ShuffledGroup(parts, order)
 
 
 def _after_rows(
