@@ -77,7 +77,7 @@ class IOContext:
         part, limits = copy.copy(self), self.limits
         part.limits = replace(
             limits,
-            buffer_bytes=max(int(limits.buffer_bytes * fraction), min(limits.buffer_bytes, 4 * MIB)),
+            buffer_bytes=int(limits.buffer_bytes * fraction) or 1,
             prefetch=max(math.ceil(limits.prefetch * fraction), min(limits.prefetch, 2)),
         )
         part.memory, part.metrics = Memory(part.limits, window_bytes, self.memory), metrics or self.metrics

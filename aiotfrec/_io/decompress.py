@@ -99,7 +99,7 @@ class DecompressedStream:
             await self._detect()
         if self.compression != "none":
             self._release(0)  # Wakes this file's inflater, which no longer has to wait for the budget.
-            for stream in (self, *islice(self._unread, self._io.limits.decoders)):
+            for stream in (self, *islice(self._unread, self._io.memory.files_inflated_ahead)):
                 stream._inflate_ahead()
 
     async def _detect(self) -> None:

@@ -27,14 +27,19 @@ class Memory:
 
     def __init__(self, limits: Limits, window_bytes: int = 0, whole: "Memory | None" = None) -> None:
         """One source of a row stream has budgets of its own, and the pools of the `whole` stream."""
-        self._total, quarter = limits.buffer_bytes, limits.buffer_bytes // 4
-        self.reads = Budget(2 * quarter)
-        self.inflated = Budget(quarter)
+        quarter = limits.buffer_bytes // 4
+        # Reads and decodes are sized by this. Below 256 KiB each, they would cost more than they save.
+        self._total: int = max(limits.buffer_bytes, min(4 * MIB, whole._total if whole else 0))
+        # A source with a small share works less far ahead. The others keep the threads busy.
+        ahead = 1 if whole and 8 * limits.buffer_bytes <= whole._total else 2
+        self.reads = Budget(ahead * quarter)
+        self.inflated = Budget(ahead * quarter // 2)
+        self.files_inflated_ahead = limits.decoders * (ahead - 1)
         self.records = Budget(quarter + 2 * window_bytes)
         self.groups = Budget(limits.prefetch)
         self.transformed = Budget(limits.prefetch)
         self.group_bytes = min(_GROUP_BYTES, self._total // 16)  # what a group should take, raw or decoded
-        self.row_groups = Budget(2)
+        self.row_groups = Budget(ahead)
         self.buffers: BufferPool = whole.buffers if whole else BufferPool(window_bytes + quarter)  # as read
         self.arrays: BufferPool = whole.arrays if whole else BufferPool()  # for batches
         self.anchors: HeapAnchors = whole.anchors if whole else HeapAnchors()

@@ -56,6 +56,36 @@ PyObject *tfr_py_fill_packed(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(result, v, VIEWS);
 }
 
+PyObject *tfr_py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays;
+    Py_buffer rows;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "O!ny*", &PyTuple_Type, &arrays, &length, &rows)) return NULL;
+    const int64_t *numbers = rows.buf;
+    size_t count = count_of(&rows), total = (size_t)PyTuple_Size(arrays), held = 0, bytes = 0;
+    bool valid = length > 0 && total % 2 == 0;
+    for (size_t i = 0; valid && i < count; i++) valid = numbers[i] >= 0 && numbers[i] < length;
+    Py_buffer *views = valid ? PyMem_Calloc(total + 1, sizeof *views) : NULL;
+    if (!views) return finish(valid ? PyErr_NoMemory() : NULL, &rows, 1);
+    for (; held < total; held++)
+        if (PyObject_GetBuffer(PyTuple_GetItem(arrays, (Py_ssize_t)held), &views[held], held % 2 ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0)
+            break;
+    valid = held == total;
+    for (size_t i = 0; valid && i < total; i += 2) {
+        valid = (size_t)views[i + 1].len == count * (size_t)(views[i].len / length);
+        bytes += (size_t)views[i + 1].len;
+    }
+    if (valid) {
+        PyThreadState *state = tfr_unlock_for(bytes);
+        for (size_t i = 0; i < total; i += 2)
+            tfr_gather(views[i].buf, (size_t)(views[i].len / length), numbers, count, views[i + 1].buf);
+        tfr_relock(state);
+    }
+    PyObject *result = finish(valid ? Py_NewRef(Py_None) : NULL, views, held);
+    PyMem_Free(views);
+    return finish(result, &rows, 1);
+}
+
 PyObject *tfr_py_schedule_mix(PyObject *Py_UNUSED(module), PyObject *args) {
     enum { WEIGHTS, LAGS, PICKS, VIEWS };
     Py_buffer v[VIEWS];

@@ -43,6 +43,7 @@ PyObject *tfr_py_decode(PyObject *module, PyObject *args);
 PyObject *tfr_py_frame_rows(PyObject *module, PyObject *args);
 PyObject *tfr_py_best_fit(PyObject *module, PyObject *args);
 PyObject *tfr_py_fill_packed(PyObject *module, PyObject *args);
+PyObject *tfr_py_gather(PyObject *module, PyObject *args);
 PyObject *tfr_py_schedule_mix(PyObject *module, PyObject *args);
 PyObject *tfr_py_resize(PyObject *module, PyObject *args);
 PyObject *tfr_frame_error(void);

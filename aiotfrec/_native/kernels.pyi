@@ -75,6 +75,9 @@ def fill_packed(
 ) -> None:
     """Fill packed rows with their segments, which are int64 (part, start, length), as in packing.h."""
 
+def gather(arrays: tuple[NDArray[Any], ...], length: int, rows: NDArray[Any], /) -> None:
+    """Copy some int64 `rows` of columns of `length` rows. `arrays` has each column, and then its output."""
+
 def schedule_mix(weights: NDArray[Any], lags: NDArray[Any], picks: NDArray[Any], /) -> None:
     """Fill in the source of each row, and bring `lags` up to date. All are int64."""
 

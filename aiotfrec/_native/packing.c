@@ -94,6 +94,19 @@ bool tfr_fill_packed(const tfr_span *buffers, size_t buffer_count, const tfr_seg
     return true;
 }
 
+TFR_INLINE void copy_rows(const uint8_t *column, size_t row_bytes, const int64_t *rows, size_t count, uint8_t *out) {
+    for (size_t i = 0; i < count; i++) memcpy(out + i * row_bytes, column + (size_t)rows[i] * row_bytes, row_bytes);
+}
+
+void tfr_gather(const uint8_t *column, size_t row_bytes, const int64_t *rows, size_t count, uint8_t *out) {
+    switch (row_bytes) { /* A constant makes the copy one instruction. */
+    case 0: break;
+    case 4: copy_rows(column, 4, rows, count, out); break;
+    case 8: copy_rows(column, 8, rows, count, out); break;
+    default: copy_rows(column, row_bytes, rows, count, out);
+    }
+}
+
 void tfr_schedule_mix(const int64_t *weights, int64_t *lags, size_t sources, int64_t *picks, size_t rows) {
     int64_t total = 0;
     for (size_t source = 0; source < sources; source++) total += weights[source];

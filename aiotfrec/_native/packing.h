@@ -1,4 +1,5 @@
-/* Packing rows of tokens into rows of a fixed width, and the schedule of a mix. None of this needs the GIL. */
+/* Packing rows of tokens into rows of a fixed width, gathering rows, and the schedule of a mix.
+ * None of this needs the GIL. */
 #ifndef TFR_PACKING_H
 #define TFR_PACKING_H
 
@@ -31,6 +32,12 @@ typedef struct {
 bool tfr_fill_packed(const tfr_span *buffers, size_t buffer_count, const tfr_segment *segments, size_t segment_count,
                      const int64_t *splits, size_t rows, size_t width, size_t value_bytes, uint8_t *values,
                      int32_t *ids, int32_t *positions);
+
+/* Copy the rows of `column` that `rows` lists to `out`, which has count * row_bytes bytes.
+ *
+ * Input:    every row is inside the column.
+ */
+void tfr_gather(const uint8_t *column, size_t row_bytes, const int64_t *rows, size_t count, uint8_t *out);
 
 /* Choose the source of each row, and bring `lags` up to date. _order/mixing.py gives the rule.
  *

@@ -75,7 +75,7 @@ async def collect_rows(
                 rows, error, _ = await task.result
             done = task.start + rows.records
             try:
-                columns = layout.fit(rows.columns) if rows.rows else {}
+                columns = layout.fit(rows.columns) if rows.rows and pool.maker.expands else rows.columns
             except MismatchError as problem:
                 assert rows.by_record
                 raise pool.maker.mismatch(problem, task.item.positions, rows.by_record.place_of(0)) from None

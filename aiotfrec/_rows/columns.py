@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._native import backend, kernels
 from .._order.blocks import Ints
 from .._ragged import Array, Ragged, pad, slices, splits_of, unchecked_ragged
 
@@ -12,6 +13,8 @@ Path: TypeAlias = tuple[Any, ...]  # a column's keys in a nested batch; none for
 Columns: TypeAlias = dict[Path, Any]  # each an array or a `Ragged`
 PadValues: TypeAlias = Mapping[Path, Any]  # of the `Ragged` columns that each batch pads to its longest row
 Empty: TypeAlias = Callable[..., Array]
+
+_SMALL_BYTES = 16 * 1024
 
 
 def name_of(path: Path) -> str:
@@ -64,14 +67,21 @@ def part_of(columns: Columns, start: int, stop: int) -> Columns:
 
 
 def take(columns: Columns, rows: Ints, empty: Empty = np.empty) -> Columns:
-    return {path: _take(column, rows, empty) for path, column in columns.items()}
+    taken: Columns = {}
+    arrays: list[Array] = []
+    for path, column in columns.items():
+        if backend == "native" and _is_plain(column):
+            taken[path] = empty((len(rows), *column.shape[1:]), column.dtype)
+            arrays += column, taken[path]
+        else:
+            taken[path] = column[rows]
+    if arrays:  # numpy would give up the GIL for each column, and then wait to get it back.
+        kernels.gather(tuple(arrays), count_rows(columns), rows)
+    return taken
 
 
-def _take(column: Any, rows: Ints, empty: Empty) -> Any:
-    if isinstance(column, Ragged) or column.ndim == 1:
-        return column[rows]
-    # Under mode="raise", numpy would fill a temporary array first.
-    return column.take(rows, 0, empty((len(rows), *column.shape[1:]), column.dtype), "clip")
+def _is_plain(column: Any) -> bool:
+    return type(column) is np.ndarray and column.dtype.kind in "biufc" and column.flags.c_contiguous
 
 
 def join(parts: Sequence[Columns], empty: Empty = np.empty) -> Columns:
@@ -80,6 +90,13 @@ def join(parts: Sequence[Columns], empty: Empty = np.empty) -> Columns:
 
 
 def join_column(parts: Sequence[Any], empty: Empty = np.empty) -> Any:
+    first = parts[0]
+    if (
+        all(_is_plain(part) and part.nbytes < _SMALL_BYTES and part.dtype == first.dtype for part in parts)
+        and first.size
+    ):
+        # This keeps the GIL, which numpy would give up for a few microseconds of work.
+        return np.frombuffer(bytearray().join(parts), first.dtype).reshape(-1, *first.shape[1:])
     # A part with no values has only a guess for its dtype.
     parts = [part for part in parts if len(part)] or parts[:1]
     if isinstance(parts[0], Ragged):
