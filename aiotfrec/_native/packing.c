@@ -66,6 +66,13 @@ int64_t tfr_best_fit(const int64_t *sizes, size_t items, const int64_t *widths, 
     return count;
 }
 
+/* A group is far larger than the cache, and its segments are short and scattered. */
+static void prefetch_segment(const tfr_span *buffers, size_t buffer_count, tfr_segment segment, size_t value_bytes) {
+    if ((size_t)segment.buffer >= buffer_count) return;
+    size_t start = (size_t)segment.start * value_bytes, size = (size_t)segment.length * value_bytes;
+    for (size_t at = 0; at < size && at < 16384; at += 64) tfr_prefetch(buffers[segment.buffer].data, start + at);
+}
+
 bool tfr_fill_packed(const tfr_span *buffers, size_t buffer_count, const tfr_segment *segments, size_t segment_count,
                      const int64_t *splits, size_t rows, size_t width, size_t value_bytes, uint8_t *values,
                      int32_t *ids, int32_t *positions) {
@@ -82,6 +89,7 @@ bool tfr_fill_packed(const tfr_span *buffers, size_t buffer_count, const tfr_seg
                 if (start > available || length > available - start) return false;
                 memcpy(values + used * value_bytes, buffers[buffer].data + start * value_bytes, length * value_bytes);
             }
+            if (s + 1 < segment_count) prefetch_segment(buffers, buffer_count, segments[s + 1], value_bytes);
             int32_t id = (int32_t)(s - first + 1), count = (int32_t)length;
             for (int32_t i = 0; i < count; i++) ids[used + (size_t)i] = id;
             for (int32_t i = 0; i < count; i++) positions[used + (size_t)i] = i;

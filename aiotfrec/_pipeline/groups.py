@@ -106,7 +106,7 @@ async def drain_groups(
         io.metrics.truncated += rows.truncated
         row_bytes = max(rows.row_bytes, int(group.size.value_bytes) // total, 1)
         while start < total:
-            count = max(io.memory.group_bytes // row_bytes, 1)
+            count = max(2 * io.memory.group_bytes // row_bytes, 1)
             if count >= settings.batch_size:  # End with a batch, or the batcher would copy that one.
                 count -= (sent + count) % settings.batch_size
             stop = min(start + count, total)
