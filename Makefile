@@ -6,10 +6,13 @@ RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
 KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c packing.c resize.c)
 STRICT := -std=c11 -Wall -Wextra -Werror
+JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
+PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -25,6 +28,11 @@ test-adapters: $(VENV)/.test $(VENV)/.adapters
 dist: $(VENV)/.peers
 	rm -rf dist
 	AIOTFREC_BACKEND=native $(RUN) -m build --quiet
+# This copies libjpeg-turbo into the wheel. On macOS, cibuildwheel does that.
+ifeq ($(shell uname),Linux)
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist dist/*.whl
+	rm dist/*-linux_*.whl
+endif
 
 test-wheel: dist
 	tests/other-pythons $(PYTHONS)
@@ -38,18 +46,31 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	mkdir -p build
-	$(CC) $(STRICT) -O3 -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(NATIVE)/*.c -o build/lint.so \
-		-I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	$(CC) $(STRICT) -O3 -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(NATIVE)/*.c $(NATIVE)/jpeg/*.c \
+		$(PYTHON_HEADERS) -o build/lint.so
 
 fuzz: $(VENV)/.package
 	$(RUN) tests/native/seeds.py build/corpus
-	clang $(STRICT) -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		-I$(NATIVE) $(KERNELS) tests/native/fuzz.c -o build/fuzz
+	clang $(STRICT) $(SANITIZE),fuzzer -I$(NATIVE) $(KERNELS) tests/native/fuzz.c -o build/fuzz
 	build/fuzz build/corpus -seed=1 -max_len=16384 -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
 		-verbosity=0 -print_final_stats=1
 
-bench: $(VENV)/.peers
+# First through the Python binding, beside Pillow; then the C code alone, guided by coverage.
+fuzz-jpeg: $(VENV)/.test
+	mkdir -p build/jpeg
+	gcc $(STRICT) $(SANITIZE) -shared -fPIC $(PYTHON_HEADERS) $(JPEG) $(NATIVE)/jpeg/module.c -ljpeg -o build/jpeg/turbo.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		$(RUN) tests/native/fuzz_binding.py build/jpeg $(FUZZ_SECONDS)
+	clang $(STRICT) $(SANITIZE),fuzzer -I$(NATIVE) $(JPEG) tests/native/fuzz_jpeg.c -ljpeg -o build/jpeg/fuzz
+	build/jpeg/fuzz build/jpeg/corpus -seed=1 -max_len=8192 -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/jpeg/ \
+		-verbosity=0 -print_final_stats=1
+
+bench: $(VENV)/.peers $(if $(findstring --quick,$(ARGS))$(findstring --against,$(ARGS)),,build/dali)
 	$(RUN) benchmarks/local.py $(ARGS)
+
+# DALI takes 1 GB and pins other packages, so it is kept apart.
+build/dali: | $(VENV)/.created
+	$(RUN) -m pip install -q --target $@ nvidia-dali-cuda120
 
 bench-mount: $(VENV)/.peers
 	tests/integration/on-loopback $(RUN) benchmarks/mount.py $(ARGS)
@@ -81,7 +102,7 @@ $(VENV)/.created:
 	$(RUN) -m pip install -q 'pip>=25.1'
 	touch $@
 
-$(VENV)/.package: pyproject.toml setup.py $(wildcard $(NATIVE)/*.[ch]) | $(VENV)/.created
+$(VENV)/.package: pyproject.toml setup.py $(wildcard $(NATIVE)/*.[ch] $(NATIVE)/jpeg/*.[ch]) | $(VENV)/.created
 	rm -f $(NATIVE)/*.so
 	$(RUN) -m pip install -q -e .
 	touch $@

@@ -1,4 +1,4 @@
-"""The C extension. Everything else is in pyproject.toml."""
+"""The C extensions. Everything else is in pyproject.toml."""
 
 import os
 from pathlib import Path
@@ -7,18 +7,26 @@ from setuptools import Extension, setup
 
 NATIVE = Path("aiotfrec/_native")
 
+
+def extension(name: str, sources: list[Path], optional: bool, libraries: list[str]) -> Extension:
+    return Extension(
+        f"aiotfrec._native.{name}",
+        sources=sorted(path.as_posix() for path in sources),
+        depends=sorted(path.as_posix() for path in NATIVE.rglob("*.h")),
+        libraries=libraries,
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
+        py_limited_api=True,
+        optional=optional,
+    )
+
+
 setup(
     ext_modules=[
-        Extension(
-            "aiotfrec._native.kernels",
-            sources=sorted(path.as_posix() for path in NATIVE.glob("*.c")),
-            depends=sorted(path.as_posix() for path in NATIVE.glob("*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-std=c11", "-O3", "-fvisibility=hidden"],
-            py_limited_api=True,
-            # Without a compiler the install goes on, and the portable back end serves.
-            optional=os.environ.get("AIOTFREC_BACKEND") != "native",
-        )
+        # Without a compiler the install goes on, and the portable back end serves.
+        extension("kernels", [*NATIVE.glob("*.c")], os.environ.get("AIOTFREC_BACKEND") != "native", []),
+        # Without libjpeg-turbo's headers, Pillow serves.
+        extension("turbo", [*NATIVE.glob("jpeg/*.c"), NATIVE / "resize.c"], True, ["jpeg"]),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -12,9 +12,11 @@ from ._errors import (
     TFRecordError,
 )
 from ._features import (
+    CenterCrop,
     FixedLenFeature,
     FixedLenSequenceFeature,
     ImageFeature,
+    RandomCrop,
     RawFeature,
     Schema,
     TensorFeature,
@@ -53,6 +55,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncTFRecordWriter",
     "BytesList",
+    "CenterCrop",
     "Coordinator",
     "DataLossError",
     "DecodeError",
@@ -75,6 +78,7 @@ __all__ = [
     "QueueClosedError",
     "QueueRunner",
     "Ragged",
+    "RandomCrop",
     "RandomShuffleQueue",
     "RawFeature",
     "Schema",

@@ -1,15 +1,18 @@
 """How callers say what a record holds."""
 
+import math
+import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Self, TypeAlias
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 BYTES = np.dtype(object)
 IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
+IMAGE_MODES = IMAGE_CHANNELS | {"I;16": 1, "P": 1}
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
@@ -131,20 +134,78 @@ class TensorFeature(FeatureBase):
     dtype: Any
 
 
+def _interval(name: str, value: Any, most: float) -> tuple[float, float]:
+    try:
+        low, high = map(float, value)
+    except (TypeError, ValueError):
+        low = high = 0.0
+    if not (0 < low <= high <= most and math.isfinite(high)):
+        limit = f" <= {most:g}" if math.isfinite(most) else ""
+        raise ValueError(f"{name} must be (low, high), with 0 < low <= high{limit}, not {value!r}")
+    return low, high
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """The Inception crop: a box with a random share of the `area`, and a random `ratio` of width to height.
+
+    If ten draws do not fit in the image, it is the largest box in the centre that has such a ratio.
+    """
+
+    area: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "area", _interval("area", self.area, 1))
+        object.__setattr__(self, "ratio", _interval("ratio", self.ratio, math.inf))
+
+
+@dataclass(frozen=True)
+class CenterCrop:
+    """The centre of an image: `fraction` of the sides of the largest box that has the shape of `size`."""
+
+    fraction: float = 0.875
+
+    def __post_init__(self) -> None:
+        fraction: Any = self.fraction
+        if not (isinstance(fraction, numbers.Real) and 0 < float(fraction) <= 1):
+            raise ValueError(
+                f"fraction must be above 0 and at most 1, not {fraction!r}; the size is the feature's"
+            )
+        object.__setattr__(self, "fraction", float(fraction))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageFeature(FeatureBase):
-    """One PNG or JPEG, as uint8 `[height, width, channels]` in `mode`: L, LA, RGB or RGBA.
+    """One PNG, JPEG, BMP, GIF or WebP, as `[height, width, channels]`.
 
-    With `size=(height, width)` each image is stretched bilinearly and the batch is one
-    array. Without it, the batch is an object array of images.
+    size: (height, width) to stretch each image, or its `crop`, to; the batch is then one array. Without
+        it, the batch is an object array of images.
+    mode: L, LA, RGB or RGBA, as uint8; "I;16", grey as uint16; or "P", a palette's indices.
+    crop: a `RandomCrop` or a `CenterCrop`.
+    flip: mirror half of the records. All images of a record share their crop and flip, which depend on
+        the seed, the epoch and the record alone.
+    resample: "bilinear", or "nearest" for masks. Mode "P" is always "nearest".
     """
 
     size: tuple[int, int] | None = None
     mode: str = "RGB"
+    _: KW_ONLY
+    crop: RandomCrop | CenterCrop | None = None
+    flip: bool = False
+    resample: Literal["bilinear", "nearest"] = "bilinear"
 
     def __post_init__(self) -> None:
-        if self.mode not in IMAGE_CHANNELS:
-            raise ValueError(f"mode must be one of {', '.join(IMAGE_CHANNELS)}, not {self.mode!r}")
+        if self.mode not in IMAGE_MODES:
+            raise ValueError(f"mode must be one of {', '.join(IMAGE_MODES)}, not {self.mode!r}")
+        if not isinstance(self.crop, RandomCrop | CenterCrop | None):
+            raise ValueError(f"crop must be RandomCrop(), CenterCrop() or None, not {self.crop!r}")
+        if self.crop and self.size is None:
+            raise ValueError("crop needs a size, to resize each crop to")
+        if self.flip not in (True, False):
+            raise ValueError(f"flip must be True or False, not {self.flip!r}")
+        if self.resample not in ("bilinear", "nearest"):
+            raise ValueError(f"resample must be 'bilinear' or 'nearest', not {self.resample!r}")
         if self.size is not None:
             size = _as_shape(self.size)
             if len(size) != 2 or min(size) < 1:
@@ -195,6 +256,9 @@ class Schema:
 
     def __str__(self) -> str:
         kinds = {type(item).__name__ for item in (*self.features.values(), *self.sequence_features.values())}
+        kinds |= {
+            crop.__name__ for crop in (CenterCrop, RandomCrop) if f"crop={crop.__name__}(" in repr(self)
+        }
         lines = [f"from aiotfrec import {', '.join(sorted(kinds))}", ""] if kinds else []
         for variable, mapping in vars(self).items():
             if mapping or variable == "features":

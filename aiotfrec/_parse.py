@@ -1,5 +1,6 @@
 """Parsing records that are already in memory."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from ._buffers import Allowance
 from ._errors import DecodeError
-from ._features import IMAGE_CHANNELS, FeatureMap, ImageFeature, as_dtype
-from ._format.codecs import BadValueError, view_raw
+from ._features import IMAGE_MODES, FeatureMap, ImageFeature, as_dtype
+from ._format.codecs import view_raw
+from ._format.crops import DRAWS
 from ._format.decode import Decoder
 from ._format.fields import feature_maps
-from ._format.images import image_codec
+from ._format.image_codec import ImageCodec, image_codec
 from ._format.padded import Batching
 from ._ragged import Array, Ragged, unchecked_ragged
 
@@ -64,51 +66,64 @@ def decode_raw(values: Any, dtype: Any, little_endian: bool = True) -> Any:
 
 
 def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator | None = None) -> Any:
-    """Decode PNG or JPEG bytes of any shape to uint8 `[*shape, height, width, channels]`.
+    """Decode images' bytes of any shape to `[*shape, height, width, channels]`.
 
     `values` is one bytes object, or a list, array or `Ragged` of them; a `Ragged` gives a `Ragged`.
-    Empty bytes, which padding makes, give zeros. Bytes that occur several times are decoded once.
-    Without a `size` in the feature, the images must have one size. `rng` is for a feature that
-    draws at random, which none does.
+    Empty bytes, which padding makes, give zeros. Without a `size` in the feature, the images must have
+    one size. A random crop or flip is drawn from `rng`, once for each row of the first axis.
     """
     if not isinstance(feature, ImageFeature):
         raise TypeError(f"decode_images needs an ImageFeature, not {feature!r:.80}")
     if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # Its empty items are filled with NULs.
         values = values.astype(object)
-    return _decode_images(values, feature, lambda index: index)
+    codec, draws = image_codec(feature), None
+    rows = len(values) if isinstance(values, Ragged) else next(iter(_bytes_values(values)[0]), 1)
+    if codec.draws:
+        if not isinstance(rng, np.random.Generator):
+            raise ValueError(
+                f"a random crop or flip needs a numpy Generator as rng, not {rng!r}; a transform that has a "
+                "parameter named rng gets one"
+            )
+        draws = rng.random((rows, DRAWS))
+    return _decode_images(values, codec, draws, np.arange(rows), lambda index: index)
 
 
-def _decode_images(values: Any, feature: ImageFeature, locate: Callable[[_Index], _Index]) -> Any:
-    """`locate` turns an index of `values` into one of the caller's, who may have given a `Ragged`."""
+def _decode_images(
+    values: Any, codec: ImageCodec, draws: Array | None, owners: Array, locate: Callable[[_Index], _Index]
+) -> Any:
+    """`owners` has the caller's row for each row of `values`, and `locate` gives the caller's index."""
     if isinstance(values, Ragged):
-        inner = _decode_images(values.values, feature, lambda index: locate(_in_rows(values, index)))
+        owners = np.repeat(owners, values.row_lengths)
+        inner = _decode_images(
+            values.values, codec, draws, owners, lambda index: locate(_in_rows(values, index))
+        )
         return unchecked_ragged(inner, values.row_splits)
     shape, items = _bytes_values(values)
-    codec, images = image_codec(feature), None
-    places: dict[bytes, list[int]] = {}
-    for place, item in enumerate(items):
+    owners = np.repeat(owners * codec.draws, math.prod(shape[1:]))
+    places: dict[tuple[bytes, int], list[int]] = {}  # Equal bytes with equal draws are decoded once.
+    for place, (item, owner) in enumerate(zip(items, owners.tolist(), strict=True)):
         if item:
-            places.setdefault(item, []).append(place)
-    for item, found in places.items():
-        try:
-            image = codec.decode(item)
-            if images is None:
-                images = np.zeros((len(items), *image.shape), image.dtype)
-            if image.shape != images.shape[1:]:
-                raise BadValueError(
-                    f"expected an image of size {images.shape[1:3]}, like the first, found "
-                    f"{image.shape[:2]}; give the ImageFeature a size"
-                )
-        except BadValueError as error:
-            index = locate(tuple(map(int, np.unravel_index(found[0], shape))))
-            where = f"image {list(index)}: " if len(index) > 1 else ""
-            raise DecodeError(f"{where}{error}", record=index[0] if index else None) from None
-        images[found] = image
-    if images is None:
-        if items and not feature.size:
-            raise ValueError("all images are empty, so their size is unknown; give the ImageFeature a size")
-        images = np.zeros((len(items), *(feature.size or (0, 0)), IMAGE_CHANNELS[feature.mode]), codec.dtype)
-    return images.reshape(*shape, *images.shape[1:])
+            places.setdefault((item, owner), []).append(place)
+    unique, firsts = [item for item, _ in places], [found[0] for found in places.values()]
+    decoded: Any = np.empty((len(unique), *codec.shape), codec.dtype) if codec.shape else [None] * len(unique)
+    problems = codec.fill(unique, None if draws is None else draws[owners[firsts]], decoded, Allowance())
+    for number in range(0 if problems else len(unique)):
+        if (size := decoded[number].shape[:2]) != (first := decoded[0].shape[:2]):
+            problems[number] = (
+                f"expected an image of size {first}, like the first, found {size}; give the feature a size"
+            )
+    for number, problem in problems.items():
+        index = locate(tuple(map(int, np.unravel_index(firsts[number], shape))))
+        where = f"image {list(index)}: " if len(index) > 1 else ""
+        raise DecodeError(f"{where}{problem}", record=index[0] if index else None)
+    if items and not (codec.shape or unique):
+        raise ValueError("all images are empty, so their size is unknown; give the ImageFeature a size")
+    image_shape = codec.shape or (decoded[0].shape if unique else (0, 0, IMAGE_MODES[codec.feature.mode]))
+    if not codec.shape or len(unique) < len(items):
+        images, decoded = decoded, np.zeros((len(items), *image_shape), codec.dtype)
+        for image, found in zip(images, places.values(), strict=True):
+            decoded[found] = image
+    return decoded.reshape(*shape, *image_shape)
 
 
 def _in_rows(ragged: Ragged, index: _Index) -> _Index:

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import os
 import queue
+import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,8 @@ import numpy as np
 
 import aiotfrec
 from aiotfrec import ImageFeature, RawFeature, VarLenFeature
+
+from workloads import ROOT
 
 
 def open_stream(workload, files, epochs, **options):
@@ -75,8 +79,29 @@ class TfData:
         return batch
 
     def decode_image(self, example):
-        tf, size = self.tf, self.workload.features["image"].size
-        return example | {"image": tf.image.resize(tf.io.decode_jpeg(example["image"], 3), size)}
+        """Decode only the crop, with the default, fast DCT, and resize it without antialiasing."""
+        tf, feature, jpeg = self.tf, self.workload.features["image"], example["image"]
+        if not feature.crop:
+            return example | {"image": tf.image.resize(tf.io.decode_jpeg(jpeg, 3), feature.size)}
+        shape = tf.image.extract_jpeg_shape(jpeg)
+        if isinstance(feature.crop, aiotfrec.RandomCrop):
+            corner, sides, _ = tf.image.sample_distorted_bounding_box(
+                shape,
+                tf.zeros([1, 0, 4]),
+                min_object_covered=0,
+                aspect_ratio_range=feature.crop.ratio,
+                area_range=feature.crop.area,
+                max_attempts=10,
+                use_image_if_no_bounding_boxes=True,
+            )
+            window = tf.concat([corner[:2], sides[:2]], 0)
+        else:
+            side = tf.cast(feature.crop.fraction * tf.cast(tf.reduce_min(shape[:2]), tf.float32), tf.int32)
+            window = tf.concat([(shape[:2] - side) // 2, [side, side]], 0)
+        image = tf.image.decode_and_crop_jpeg(jpeg, window, 3)
+        if feature.flip:  # Before the resize, while the pixels are bytes.
+            image = tf.image.random_flip_left_right(image)
+        return example | {"image": tf.image.resize(image, feature.size)}
 
     def dataset(self, width, buffer_size, epochs):
         tf, workload = self.tf, self.workload
@@ -112,6 +137,47 @@ class TfData:
     def run(self, variant, epochs, consume):
         for batch in self.dataset(*variant, epochs):
             consume(batch["label"].numpy())
+
+
+class Dali:
+    """DALI on the processor: its reader, its decoder that crops, and its antialiased resize with the flip."""
+
+    variants = (os.cpu_count(), 2 * os.cpu_count())  # threads
+
+    def __init__(self, workload, files):
+        sys.path.append(str(ROOT / "build/dali"))
+        self.workload, self.files, self.records = workload, files, aiotfrec.count(files)
+        self.folder, self.pipelines = tempfile.TemporaryDirectory(), {}
+        self.indexes = [f"{self.folder.name}/{number}.idx" for number in range(len(files))]
+        for path, index in zip(files, self.indexes, strict=True):
+            sizes = [len(payload) + 16 for batch in aiotfrec.records(path) for payload in batch]
+            np.savetxt(index, np.stack([np.cumsum(sizes) - sizes, sizes], axis=1), "%d")
+
+    def pipeline(self, threads):
+        from nvidia.dali import fn, pipeline_def, tfrecord
+
+        feature = self.workload.features["image"]
+
+        @pipeline_def(batch_size=self.workload.batch_size, num_threads=threads, device_id=None)
+        def graph():
+            features = {
+                "image": tfrecord.FixedLenFeature((), tfrecord.string, ""),
+                "label": tfrecord.FixedLenFeature([1], tfrecord.int64, -1),
+            }
+            example = fn.readers.tfrecord(path=self.files, index_path=self.indexes, features=features)
+            image = fn.decoders.image_random_crop(
+                example["image"], random_area=feature.crop.area, random_aspect_ratio=feature.crop.ratio
+            )
+            height, width = feature.size
+            mirrored = fn.random.coin_flip()
+            return fn.resize_crop_mirror(image, size=[height, width], mirror=mirrored), example["label"]
+
+        return graph()
+
+    def run(self, threads, epochs, consume):
+        pipeline = self.pipelines[threads] = self.pipelines.get(threads) or self.pipeline(threads)
+        for _ in range(epochs * self.records // self.workload.batch_size):
+            consume(pipeline.run()[1].as_array())
 
 
 class TfRecordPackage:

@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 
-from contenders import Limit, Ours, TfData, TfRecordPackage, open_stream
+from contenders import Dali, Limit, Ours, TfData, TfRecordPackage, open_stream
 from measure import Worker, compare, print_header, print_row
 from workloads import CORE, WORKLOADS
 
-ALL = [*CORE, "mnist-shuffled", "sequences", "jpeg"]
+ALL = [*CORE, "mnist-shuffled", "sequences", "jpeg", "jpeg-center-crop", "jpeg-random-crop"]
 
 
 async def heartbeat_p99_ms(name, seconds=1.5):
@@ -50,7 +50,7 @@ def draw(results, path):
 
 def against(commit, names, rounds, quick):
     print_header("Workload", "Back end", "Records/s", f"At {commit}", "Ratio", "Peak MiB", f"At {commit}")
-    for name in names:
+    for name in [name for name in names if "crop" not in name]:  # Older commits cannot crop.
         for backend in ["native"] + ["portable"] * (name in CORE and not quick):
             files = WORKLOADS[name].files()
             workers = {title: Worker(Ours, name, files, backend, title) for title in (None, commit)}
@@ -86,6 +86,9 @@ def main():
             if not arguments.quick:
                 workers["portable"] = Worker(Ours, name, files, "portable")
                 workers["tfrecord"] = Worker(TfRecordPackage, name, files)
+        if name == "jpeg-random-crop" and not arguments.quick:
+            workers["DALI"] = Worker(Dali, name, files)
+            workers["portable"] = Worker(Ours, name, files, "portable")
         scores = results[name] = compare(name, workers, arguments.rounds)
         for title, score in scores.items():
             ratio = score.per_second / scores["tf.data"].per_second

@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "examples"), str(ROOT / "tests/integration")]
 DATA = Path(os.environ.get("BENCH_DATA") or ROOT / "build" / "bench")
 FASHION = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+HAS_CROPS = hasattr(aiotfrec, "RandomCrop")  # `--against` imports this beside older commits.
 LABEL = {"label": FixedLenFeature([], "int64")}
 
 
@@ -107,6 +108,8 @@ TABULAR = (
 )
 BLOBS = {"blob": FixedLenFeature([], "bytes")} | LABEL
 FRAMES = {"frames": FixedLenSequenceFeature([128], "float32", lengths_key="steps")}
+CENTER_CROP = ImageFeature((224, 224), crop=aiotfrec.CenterCrop()) if HAS_CROPS else None
+RANDOM_CROP = ImageFeature((224, 224), crop=aiotfrec.RandomCrop(), flip=True) if HAS_CROPS else None
 
 CORE = ["mnist", "tabular", "tokens", "embeddings", "blobs", "mnist-gzip"]
 WORKLOADS = {
@@ -121,6 +124,8 @@ WORKLOADS = {
         Workload("mnist-shuffled", mnist, 256, MNIST, shuffled=True, data="mnist"),
         Workload("sequences", sequences, 32, LABEL, FRAMES),
         Workload("jpeg", photographs, 32, {"image": ImageFeature((224, 224))} | LABEL),
+        Workload("jpeg-center-crop", photographs, 32, {"image": CENTER_CROP} | LABEL, data="jpeg"),
+        Workload("jpeg-random-crop", photographs, 32, {"image": RANDOM_CROP} | LABEL, data="jpeg"),
         Workload("small-files", small_files, 64, BLOBS, shards=2000),
     ]
 }

@@ -258,3 +258,16 @@ aiotfrec._cli.main()
     assert b"Repairing" in shown
     assert b"\x1b[3" not in shown  # no colour
     assert os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "suggested"),
+    [
+        ([np.zeros((2, 2), np.uint16)], "ImageFeature(mode='I;16')"),
+        ([np.zeros((2, 2, 4), np.uint8), np.zeros((2, 2), np.uint8)], "ImageFeature(mode='RGBA')"),
+        ([np.zeros((2, 2), np.uint16), np.zeros((2, 2, 3), np.uint8)], "FixedLenFeature([], 'bytes')"),
+    ],
+)
+def test_inspect_suggests_an_image_feature_that_loses_nothing(tmp_path, pixels, suggested):
+    paths = aiotfrec.write_shards(tmp_path / "train", [{"image": encoded(item)} for item in pixels])
+    assert f"'image': {suggested}," in python("-m", "aiotfrec", "inspect", *paths).stdout

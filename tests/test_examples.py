@@ -36,6 +36,10 @@ def test_matrices():
     assert output("matrices").splitlines() == expected
 
 
+def test_imagenet_input():
+    assert output("imagenet_input") == "trained on 256 crops of (224, 224, 3)\n50 of 50 right\n"
+
+
 def test_demo():
     printed = python(ROOT / "examples/demo.py").stdout
     assert float(re.search(r"records per second.*\ntest accuracy: ([\d.]+)%", printed)[1]) > 93

@@ -11,7 +11,7 @@ from .._format.decode import PayloadDecoder
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.spec import FileSpec
-from .._native import backend
+from .._native import backend, turbo
 from .._pipeline.decode import AnyDecoder
 from .._pipeline.settings import Settings
 from .._storage.files import File
@@ -49,6 +49,7 @@ def bench(spec: FileSpec, as_json: bool, seconds: float, batch_size: int, shuffl
         "epochs_begun": (batches.epoch or 0) + 1,
         "decoded": not isinstance(decoder, PayloadDecoder),
         "backend": backend,
+        "jpeg_decoder": "libjpeg-turbo" if turbo else "Pillow",
         "bottleneck": stats.bottleneck,
         "advice": _advice(stats.bottleneck, files, fast, spec),
     }
@@ -60,6 +61,7 @@ def bench(spec: FileSpec, as_json: bool, seconds: float, batch_size: int, shuffl
         f"{report['mb_per_second']:,.1f} MB/s from storage"
     )
     say(f"First batch after {first * 1e3:,.0f} ms. Bottleneck: {stats.bottleneck}.")
+    say(f"Back end: {backend}. JPEG decoder: {report['jpeg_decoder']}.")
     if batches.epoch:
         say(f"The files were read {report['epochs_begun']:,} times, so a cache may have served them.")
     for line in report["advice"]:

@@ -22,6 +22,14 @@ def _widened(bounds: tuple[Any, Any] | None, low: Any, high: Any) -> tuple[Any, 
     return (min(bounds[0], low), max(bounds[1], high)) if bounds else (low, high)
 
 
+def _faithful_mode(png: bytes) -> str | None:
+    """Return a mode that keeps all of a PNG's values, by its header. None does for 16-bit colour."""
+    depth, colour_type = png[24:26].ljust(2)
+    if depth == 16:
+        return "I;16" if colour_type == 0 else None
+    return "RGBA" if colour_type in (4, 6) else "RGB"
+
+
 @dataclass
 class FeatureStats:
     """What `inspect` reports of one feature: its types, lengths, range and likely content."""
@@ -37,6 +45,7 @@ class FeatureStats:
     sizes: tuple[int, int] | None = None  # of bytes values
     sample: bytes | None = None
     images: list[bytes] = field(default_factory=list)
+    image_modes: set[str | None] = field(default_factory=set)
     _range: tuple[Any, Any] | None = None
     _nans: int = 0
     _pending: list[Any] = field(default_factory=list)  # numbers; numpy is slow on a few at a time
@@ -78,7 +87,9 @@ class FeatureStats:
     def richer_feature(self) -> Any:
         """Return the feature that decodes these bytes, if all of them allow it."""
         if self.contents and set(self.contents) <= {"PNG", "JPEG"}:
-            return ImageFeature()
+            if len(self.image_modes) == 1 or self.image_modes <= {"RGB", "RGBA"}:
+                return (mode := max(self.image_modes, key=str)) and ImageFeature(mode=mode)
+            return None
         if (
             set(self.contents) == {"tensor"}
             and len({(dtype, len(shape)) for dtype, shape in self.tensors}) == 1
@@ -97,8 +108,9 @@ class FeatureStats:
         self.sizes = _widened(self.sizes, len(value), len(value))
         if kind == "text" and self.sample is None:
             self.sample = value[:400].decode(errors="ignore")[:100].encode()
-        elif kind in ("PNG", "JPEG") and len(self.images) < _SHEET_IMAGES:
-            self.images.append(value)
+        elif kind in ("PNG", "JPEG"):
+            self.image_modes.add(_faithful_mode(value) if kind == "PNG" else "RGB")
+            self.images += [value] * (len(self.images) < _SHEET_IMAGES)
         elif kind == "tensor" and (found := tensor_type(value)):
             self.tensors.add((found[0], tuple(found[1])))
 

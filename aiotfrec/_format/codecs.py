@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError as ProtobufError
 
+from .._buffers import Allowance
 from .._features import BYTES, FeatureBase, dtype_name
 from .._ragged import Array, Column, object_array, splits_of, unchecked_ragged
 from . import protos
@@ -31,6 +32,7 @@ TENSOR_TYPES = {
     22: ("uint32", "uint32_val"),
     23: ("uint64", "uint64_val"),
 }
+ARRAY_BYTES = 160  # an ndarray object and its entry in a batch
 _MAX_REPEATED_VALUES = 1 << 28  # A few bytes can ask for one value to be repeated without end.
 
 
@@ -49,6 +51,23 @@ class Codec:
     shape: tuple[int, ...] | None
     dtype: np.dtype[Any]
     slow: bool = False  # whether one batch is enough work, and output, for one thread
+    draws: bool = False  # whether it needs random numbers
+
+    def fill(
+        self, values: list[bytes], draws: Array | None, out: Any, allowance: Allowance
+    ) -> dict[int, str]:
+        """Decode into `out`, one array if the shape is fixed, and else a list. Return the problems."""
+        problems, fixed = {}, isinstance(out, np.ndarray)
+        for index, value in enumerate(values):
+            try:
+                array = self.decode(value)
+            except BadValueError as error:
+                problems[index] = str(error)
+                continue
+            out[index] = array[()] if fixed else array
+            if not fixed:  # Stacking copies it.
+                allowance.charge(2 * array.nbytes + ARRAY_BYTES)
+        return problems
 
     def stack(self, arrays: Sequence[Array]) -> Column:
         if self.shape is None:

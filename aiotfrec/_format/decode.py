@@ -12,7 +12,8 @@ from .._features import BYTES, FeatureMap
 from .._native import backend
 from .._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
 from . import fallback
-from .codecs import BadValueError, view_raw
+from .codecs import ARRAY_BYTES, view_raw
+from .crops import Draws
 from .engines import (
     BYTES_OBJECT_BYTES,
     NEEDS_FALLBACK,
@@ -39,17 +40,22 @@ _ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {
 Decoded: TypeAlias = tuple[list[Any], dict[int, DecodeError]]
 
 # What the decoder takes besides the arrays that it allocates itself, in bytes:
-_ARRAY_BYTES = 160  # an ndarray object and its entry in a batch
 _VARIABLE_ROW_BYTES = 32  # for each row of a variable-length feature: scratch, and a batch's row splits
 
 
 class PayloadDecoder:
     """The decoder of `records()`: one column, which is the batch."""
 
-    slow = False
+    slow = draws = False
     pad_values: Mapping[str, Any] = {}
 
-    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+    def decode(
+        self,
+        source: Source,
+        allowance: Allowance,
+        batching: Batching | None = None,
+        draws: Draws | None = None,
+    ) -> Decoded:
         allowance.charge(count_records(source) * BYTES_OBJECT_BYTES)
         return [as_payloads(source)], {}
 
@@ -80,12 +86,13 @@ class Decoder:
         features, sequence_features = feature_maps(features, sequence_features)
         self.fields = [self._adapt(field) for field in compile_fields(features, sequence_features)]
         self.slow = any(field.codec and field.codec.slow for field in self.fields)
+        self.draws = [field.name for field in self.fields if field.codec and field.codec.draws]
         self.pad_values = {
             field.name: field.pad_value for field in self.fields if field.pad_value is not None
         }
         variable = sum(field.layout in (Layout.RAGGED, Layout.STEPS) for field in self.fields)
         self._row_bytes = variable * _VARIABLE_ROW_BYTES
-        self._batch_bytes = (len(self.fields) + 2 * variable) * _ARRAY_BYTES
+        self._batch_bytes = (len(self.fields) + 2 * variable) * ARRAY_BYTES
         self._inferred = inferred
         self._read_lists = inferred or sequence_features is not None
         self._known: set[Key] | None = (
@@ -99,11 +106,23 @@ class Decoder:
         """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
         return self._engine.decode(records, Allowance())[1]
 
-    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+    def decode(
+        self,
+        source: Source,
+        allowance: Allowance,
+        batching: Batching | None = None,
+        draws: Draws | None = None,
+    ) -> Decoded:
         """Decode what can be decoded. All that it takes, and that `batches` will take, is charged first.
 
         `batching` says how the rows will probably be cut. With it, `batches` is quicker for those cuts.
+        `draws` has each record's random numbers, for the features in `self.draws`.
         """
+        if self.draws and draws is None and count_records(source):
+            raise ValueError(
+                f"feature {self.draws[0]!r} crops or flips at random, which needs a stream's seed and epoch; "
+                "here, read it as bytes, and call decode_images(values, feature, rng)"
+            )
         failures: dict[int, DecodeError] = {}
         rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been dropped.
         while True:
@@ -117,7 +136,7 @@ class Decoder:
             columns, masks = [], []
             for field, parts in zip(self.fields, flat or (), strict=False):  # Unwanted keys come last.
                 try:
-                    columns.append(_shaped(field, parts, count, bad, allowance, batching))
+                    columns.append(_shaped(field, parts, count, bad, allowance, batching, draws))
                 except MemoryError as error:
                     raise field.out_of_memory(error) from None
                 if field.nullable:
@@ -135,6 +154,7 @@ class Decoder:
             rows = rows or range(count)
             failures |= {rows[index]: error for index, error in bad.items()}
             source = [record for index, record in enumerate(records) if index not in bad]
+            draws = None if draws is None else np.delete(draws, list(bad), axis=0)
             rows = [row for index, row in enumerate(rows) if index not in bad]
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
@@ -240,11 +260,12 @@ def _shaped(
     bad: dict[int, DecodeError],
     allowance: Allowance,
     batching: Batching | None,
+    draws: Draws | None,
 ) -> Column | Padded:
     """Give flat values their type and shape. Values that a codec refuses go to `bad`."""
     values, row_splits, step_splits, _, *padded_for = flat
     if field.codec:
-        values = _through_codec(field, values, row_splits, bad, allowance)
+        values = _through_codec(field, values, row_splits, bad, allowance, draws)
         return values if row_splits is None else unchecked_ragged(values, row_splits)
     if field.layout == Layout.RAW:
         values = view_raw(values, field.dtype)
@@ -271,7 +292,12 @@ def _shaped(
 
 
 def _through_codec(
-    field: Field, values: list[bytes], row_splits: Any, bad: dict[int, DecodeError], allowance: Allowance
+    field: Field,
+    values: list[bytes],
+    row_splits: Any,
+    bad: dict[int, DecodeError],
+    allowance: Allowance,
+    draws: Draws | None,
 ) -> Any:
     codec = field.codec
     assert codec
@@ -280,14 +306,10 @@ def _through_codec(
     arrays: Any = (
         allowance.empty((len(values), *(codec.shape or ())), codec.dtype) if fixed else [None] * len(values)
     )
-    for index, value in enumerate(values):
-        try:
-            array = codec.decode(value)
-            arrays[index] = array[()] if fixed else array
-            if not fixed:  # Stacking copies it.
-                allowance.charge(2 * array.nbytes + _ARRAY_BYTES)
-        except BadValueError as error:
-            row = index if row_splits is None else int(row_splits.searchsorted(index, "right")) - 1
-            step = "" if row_splits is None else f"value {index - row_splits[row]}: "
-            bad.setdefault(row, DecodeError(f"{step}{error}", feature=field.name))
+    if draws is not None and row_splits is not None:
+        draws = np.repeat(draws, np.diff(row_splits), axis=0)
+    for index, problem in codec.fill(values, draws, arrays, allowance).items():
+        row = index if row_splits is None else int(row_splits.searchsorted(index, "right")) - 1
+        step = "" if row_splits is None else f"value {index - row_splits[row]}: "
+        bad.setdefault(row, DecodeError(f"{step}{problem}", feature=field.name))
     return arrays if fixed or bad else codec.stack(arrays)

@@ -7,12 +7,13 @@ from typing import Any
 from google.protobuf.message import DecodeError as ProtobufError
 
 from .._errors import DecodeError
-from .._features import VarLenFeature, dtype_name
+from .._features import ImageFeature, VarLenFeature, dtype_name
 from . import protos
 from .fields import KIND_DTYPES, Field, Layout
 
 PARSE_ERRORS = (ProtobufError, UnicodeDecodeError)  # The second is the pure-Python protobuf's.
 USE_RECORDS = "to read payloads of any kind, use aiotfrec.records()"
+_SEVERAL_IMAGES = 'for several images in one list, use VarLenFeature("bytes") in features, then decode_images'
 _LISTED_NAMES = 40
 
 
@@ -96,6 +97,8 @@ def _mismatch(field: Field, feature: Any) -> str | None:
     elif field.nullable and field.layout == Layout.DENSE:
         if len(values) > 1:
             return f"expected at most 1 value, found {len(values)}"
+    elif isinstance(field.feature, ImageFeature) and len(values) > 1:
+        return f"expected 1 value, found {len(values)}; {_SEVERAL_IMAGES}"
     elif (field.count or field.layout == Layout.DENSE) and len(values) != field.count:
         return (
             f"expected {field.count} value{'s' * (field.count != 1)} for shape {shape}, found {len(values)}"
@@ -117,6 +120,12 @@ def _missing(field: Field, record: bytes) -> str:
     if field.name in names:
         return "is missing: the record has the key, but no list under it"
     if field.name in others:
+        if (
+            field.is_list
+            and isinstance(field.feature, ImageFeature)
+            and len(others[field.name].bytes_list.value) > 1
+        ):
+            return f"is missing as a feature list; {_SEVERAL_IMAGES}"
         return f"is missing; it belongs in {'features' if field.is_list else 'sequence_features'}"
     if not names and not others:
         return f"is missing, and the record has no features at all; if it is no Example, {USE_RECORDS}"

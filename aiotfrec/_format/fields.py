@@ -25,7 +25,7 @@ from .._features import (
 )
 from .._ragged import Array, object_array
 from .codecs import Codec, CodedFeature, raw_codec, tensor_codec
-from .images import image_codec
+from .image_codec import image_codec
 
 KINDS = ("bytes_list", "float_list", "int64_list")  # in the order of their field numbers
 KIND_DTYPES = dict(zip(KINDS, ("bytes", "float32", "int64"), strict=True))

@@ -1,22 +1,38 @@
-"""PNG and JPEG, through Pillow."""
+"""One image, through Pillow: PNG, JPEG, BMP, WebP, or the first frame of a GIF."""
 
+import importlib
 import io
+import re
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from .._errors import missing_extra
-from .._features import IMAGE_CHANNELS, ImageFeature
 from .._native import backend, kernels
 from .._ragged import Array
-from .codecs import BadValueError, Codec
+from .codecs import BadValueError
+from .image_metadata import without_metadata
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 1 << 26  # A small file can claim a huge image.
+# By the names of Pillow's plugins. Going through `Image.open` would let a record pick any of its parsers.
+_FORMATS = re.compile(
+    rb"(?P<Png>\x89PNG)|(?P<Jpeg>\xff\xd8)|(?P<Bmp>BM)|(?P<Gif>GIF8)|(?P<WebP>RIFF.{4}WEBP)", re.S
+)
+
+
+class Box(NamedTuple):
+    """A part of an image, how far a JPEG's decoder may shrink it, and whether to mirror it."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+    scale: int = 1
+    mirrored: int = 0
 
 
 def require_pillow() -> None:
@@ -27,24 +43,16 @@ def require_pillow() -> None:
         raise missing_extra("Decoding images", "Pillow", "images") from error
 
 
-def image_codec(feature: ImageFeature) -> Codec:
-    require_pillow()
-    shape = feature.size and (*feature.size, IMAGE_CHANNELS[feature.mode])
-    convert = partial(to_pixels, mode=feature.mode, size=feature.size)
-    return Codec(partial(decode_image, convert), shape, np.dtype(np.uint8), slow=True)
-
-
 def decode_image(convert: Callable[["Image"], Array], value: bytes) -> Array:
     """Open an image, and have `convert` load it. All that Pillow raises becomes a BadValueError."""
-    from PIL.JpegImagePlugin import JpegImageFile
-    from PIL.PngImagePlugin import PngImageFile
-
-    if not value.startswith((b"\x89PNG", b"\xff\xd8")):
+    if not (match := _FORMATS.match(value)):
         raise BadValueError(
-            f"expected a PNG or JPEG image, found {len(value)} bytes that start {value[:8]!r}"
+            f"expected a PNG or JPEG image (or BMP, GIF or WebP), "
+            f"found {len(value)} bytes that start {value[:8]!r}"
         )
+    plugin = importlib.import_module(f"PIL.{match.lastgroup}ImagePlugin")
     try:
-        with (PngImageFile if value[0] == 0x89 else JpegImageFile)(io.BytesIO(value)) as image:
+        with getattr(plugin, f"{match.lastgroup}ImageFile")(io.BytesIO(value)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadValueError(
                     f"the image claims {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS}"
@@ -54,40 +62,84 @@ def decode_image(convert: Callable[["Image"], Array], value: bytes) -> Array:
     except (BadValueError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise a dozen types.
+        if len(bare := without_metadata(value)) < len(value):
+            return decode_image(convert, bare)
         raise BadValueError(f"the image is broken: {error}") from error
 
 
-def to_pixels(image: "Image", mode: str, size: tuple[int, int] | None = None) -> Array:
-    """Return uint8 `[height, width, channels]`."""
+def to_pixels(
+    image: "Image",
+    mode: str,
+    size: tuple[int, int] | None = None,
+    box: Box | None = None,
+    nearest: bool = False,
+) -> Array:
+    """Return `[height, width, channels]`: with a `size`, of the `box` or else of the whole image."""
+    left, top, width, height, scale, mirrored = box or Box(0, 0, *image.size)
+    # Only a JPEG answers, and it may be decoded at 1/2, 1/4 or 1/8.
+    if scale == 1 or not image.draft(None, (image.width // scale, image.height // scale)):
+        scale = 1
+    x, y = left // scale, top // scale
+    touched = x, y, -(-(left + width) // scale), -(-(top + height) // scale)
+    image = _in_mode(image if touched == (0, 0, *image.size) else image.crop(touched), mode)
+    inside = left / scale - x, top / scale - y, (left + width) / scale - x, (top + height) / scale - y
+    if size is None:
+        pixels = np.array(image)
+    elif nearest or mode == "P":  # A palette's indices cannot be blended.
+        rows, columns = (
+            (2 * np.arange(new) + 1) * old // (2 * new)
+            for new, old in zip(size, image.size[::-1], strict=True)
+        )
+        pixels = np.asarray(image)[rows[:, None], columns]
+    else:
+        pixels = _resized(image, size, inside)
+    pixels = pixels.reshape(*pixels.shape[:2], -1)
+    if mode == "I;16":
+        pixels = np.rint(pixels).astype(np.uint16)
+    return np.ascontiguousarray(pixels[:, ::-1]) if mirrored else pixels
+
+
+def _in_mode(image: "Image", mode: str) -> "Image":
+    """Convert an image. For "I;16" the result has floats, and for "P" it may be grey."""
     from PIL import Image
 
-    box: Any = None
-    if size and (draft := image.draft(None, size[::-1])):  # JPEG can decode at 1/2, 1/4 or 1/8.
-        box = draft[1]
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    deep = image.mode.startswith("I")
+    if mode == "P":
+        if image.mode not in ("P", "L"):
+            raise BadValueError(
+                f'mode "P" needs an image with a palette, or a grey one, but this is {image.mode}'
+            )
+        return image
+    if mode == "I;16":
+        if not deep and image.mode not in ("1", "L"):  # Pillow reads only 8 of a colour's 16 bits.
+            raise BadValueError(f'mode "I;16" needs a grey image, but this is {image.mode}')
+        levels = np.asarray(image if deep else image.convert("L"), np.float32) * (1 if deep else 257)
+        return Image.frombytes("F", image.size, levels.tobytes())
+    if deep:  # Pillow would clip 16-bit grey instead of scaling it.
+        # Not `fromarray`: Pillow 11.3 to 12.3 crash when they lend pixels that they do not own.
+        image = Image.frombytes("L", image.size, (np.asarray(image) >> 8).astype(np.uint8).tobytes())
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")
-    if image.mode != mode:
-        image = image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _resized(image: "Image", size: tuple[int, int], box: tuple[float, float, float, float]) -> Array:
+    from PIL.Image import Resampling
+
     if (
-        size
-        and backend == "native"
-        and "A" not in mode
+        backend == "native"
+        and image.mode in ("L", "RGB")
         and image.size != size[::-1]
         and max(image.size) < 1 << 24
     ):
         # Pillow's resize takes longer than its decoding. Ours gives the same pixels with vector code.
-        pixels = np.empty((*size, len(mode)), np.uint8)
-        kernels.resize(_lend(image), pixels, image.size, size[::-1], box[2:] if box else image.size)
+        pixels = np.empty((*size, len(image.mode)), np.uint8)
+        kernels.resize(_lend(image), pixels, image.size, size[::-1], box)
         return pixels
-    if size:
-        # Across, then down, as the native one goes. Pillow's own order depends on its version.
-        right, bottom = box[2:] if box else image.size
-        image = image.resize((size[1], image.height), Image.Resampling.BILINEAR, (0, 0, right, image.height))
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR, (0, 0, size[1], bottom))
-    pixels = np.asarray(image) if size else np.array(image)  # Stacking copies the former.
-    return pixels.reshape(image.height, image.width, -1)
+    # Across, then down, as the native one goes. Pillow's own order depends on its version.
+    left, top, right, bottom = box
+    image = image.resize((size[1], image.height), Resampling.BILINEAR, (left, 0, right, image.height))
+    return np.asarray(image.resize(size[::-1], Resampling.BILINEAR, (0, top, size[1], bottom)))
 
 
 def _lend(image: "Image") -> object:

@@ -252,7 +252,9 @@ def _pixels(shape: Shape, dtype: np.dtype[Any], image: "Image") -> Array:
     if dtype == np.float32:  # Its four bytes are stored as the channels of a PNG.
         pixels = to_pixels(image, "RGBA").view(dtype)
     elif dtype == np.uint16:
-        pixels = np.array(image, dtype)[..., None]
+        pixels = to_pixels(image, "I;16")
+        if image.format == "JPEG":  # TensorFlow scales a PNG's 8 bits by 257, but a JPEG's by 256.
+            pixels &= 0xFF00
     else:
         pixels = to_pixels(
             image, _MODES.get(shape[2]) or (image.mode if image.mode in IMAGE_CHANNELS else "RGB")

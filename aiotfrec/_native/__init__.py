@@ -4,9 +4,12 @@ The kernels know nothing of Python and run without the GIL, so they also build f
 module.c and the bind_*.c files touch Python objects. Each kernel has a portable twin in Python.
 """
 
+import contextlib
+import importlib
 import os
+from typing import Any
 
-__all__ = ["backend", "kernels"]
+__all__ = ["backend", "kernels", "turbo"]
 
 _wanted = os.environ.get("AIOTFREC_BACKEND", "").strip().lower()
 if _wanted not in ("", "native", "portable"):
@@ -24,3 +27,9 @@ except ImportError as error:
     kernels = None  # type: ignore[assignment]  # Every use is behind a test of `backend`.
 else:
     backend = _wanted or "native"
+
+# The JPEG decoder, which is None unless the install found libjpeg-turbo. Its sources are in jpeg/.
+turbo: Any = None
+if backend == "native":
+    with contextlib.suppress(ImportError):
+        turbo = importlib.import_module(f"{__name__}.turbo")

@@ -7,8 +7,8 @@ static PyObject *refuse(void) {
     return NULL;
 }
 
-static bool is_axis(Py_ssize_t from, Py_ssize_t to, float extent) {
-    return from > 0 && to > 0 && from < 1 << 24 && to < 1 << 24 && extent > 0 && extent <= (float)from;
+static bool is_axis(Py_ssize_t from, Py_ssize_t to, float start, float end) {
+    return from > 0 && to > 0 && from < 1 << 24 && to < 1 << 24 && start >= 0 && end > start && end <= (float)from;
 }
 
 /* The start of ArrowArray, from Arrow's C data interface. Through it Pillow lends its pixels. */
@@ -36,19 +36,21 @@ PyObject *tfr_py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source;
     Py_buffer out;
     Py_ssize_t width, height, new_width, new_height;
-    float right, bottom;
+    float left, top, right, bottom;
     tfr_span in;
-    if (!PyArg_ParseTuple(args, "Ow*(nn)(nn)(ff)", &source, &out, &width, &height, &new_width, &new_height, &right, &bottom))
+    if (!PyArg_ParseTuple(args, "Ow*(nn)(nn)(ffff)", &source, &out, &width, &height, &new_width, &new_height, &left,
+                          &top, &right, &bottom))
         return NULL;
     PyObject *result = NULL;
-    if (!is_axis(width, new_width, right) || !is_axis(height, new_height, bottom)) {
+    if (!is_axis(width, new_width, left, right) || !is_axis(height, new_height, top, bottom)) {
         refuse();
     } else if (pixels_of(source, &in)) {
-        tfr_axis x = {(size_t)width, (size_t)new_width, right}, y = {(size_t)height, (size_t)new_height, bottom};
+        tfr_axis x = {(size_t)width, (size_t)new_width, left, right, false};
+        tfr_axis y = {(size_t)height, (size_t)new_height, top, bottom, false};
         size_t step = in.size / (x.from * y.from), channels = (size_t)out.len / (x.to * y.to);
         bool fits = channels >= 1 && channels <= step && step <= 4;
         PyThreadState *state = tfr_unlock_for(8 * (in.size + (size_t)out.len));
-        bool done = fits && tfr_resize(in.data, out.buf, step, channels, x, y);
+        bool done = fits && tfr_resize(in.data, x.from * step, step, out.buf, channels, x, y);
         tfr_relock(state);
         result = done ? Py_NewRef(Py_None) : fits ? PyErr_NoMemory() : refuse();
     }

@@ -86,10 +86,10 @@ def resize(
     out: NDArray[Any],
     size: tuple[int, int],
     new_size: tuple[int, int],
-    extent: tuple[float, float],
+    box: tuple[float, float, float, float],
     /,
 ) -> None:
-    """Stretch the top left `extent` of an image to `new_size`. All three are (width, height).
+    """Stretch a box (left, top, right, bottom) of an image to `new_size`. Sizes are (width, height).
 
     `pixels` is bytes, or the capsule of an Arrow array.
     """

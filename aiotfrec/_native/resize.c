@@ -20,14 +20,15 @@ static double triangle(double distance) {
 }
 
 static bool make_filter(filter *self, tfr_axis axis) {
-    double scale = (double)axis.extent / (double)axis.to, radius = scale > 1 ? scale : 1, narrow = 1 / radius;
+    double scale = (double)(axis.end - axis.start) / (double)axis.to, radius = scale > 1 ? scale : 1, narrow = 1 / radius;
     self->taps = (size_t)(2 * radius) + 1;
     if (self->taps > axis.from) self->taps = axis.from;
     self->firsts = calloc(axis.to, sizeof *self->firsts);
     self->weights = calloc(axis.to, self->taps * sizeof *self->weights);
     if (!self->firsts || !self->weights) return false;
     for (size_t i = 0; i < axis.to; i++) {
-        double centre = ((double)i + 0.5) * scale, left = centre - radius + 0.5, total = 0;
+        size_t place = axis.mirrored ? axis.to - 1 - i : i;
+        double centre = axis.start + ((double)place + 0.5) * scale, left = centre - radius + 0.5, total = 0;
         size_t first = left > 0 ? (size_t)left : 0;
         if (first > axis.from - self->taps) first = axis.from - self->taps;
         self->firsts[i] = first;
@@ -51,7 +52,7 @@ typedef struct {
     const uint8_t *in;
     uint8_t *between, *out;
     int32_t *wide, *sums;
-    size_t step, channels;
+    size_t stride, step, channels;
     tfr_axis x, y;
     filter across, down;
 } work;
@@ -95,7 +96,7 @@ TFR_INLINE void widen_rows(const work *w, const uint8_t *restrict upper, const u
 }
 
 TFR_INLINE void both_passes(const work *w) {
-    size_t in_row = w->x.from * w->step, out_row = w->x.to * w->channels;
+    size_t in_row = w->stride, out_row = w->x.to * w->channels;
     int32_t *sums = w->sums, *lower = w->sums + out_row + 4;
     for (size_t row = 0; row < w->y.from; row += 2) {
         size_t below = row + 1 < w->y.from ? row + 1 : row;
@@ -137,8 +138,8 @@ static void run(const work *w) {
     both_passes(w);
 }
 
-bool tfr_resize(const uint8_t *in, uint8_t *out, size_t step, size_t channels, tfr_axis x, tfr_axis y) {
-    work w = {.in = in, .out = out, .step = step, .channels = channels, .x = x, .y = y};
+bool tfr_resize(const uint8_t *in, size_t stride, size_t step, uint8_t *out, size_t channels, tfr_axis x, tfr_axis y) {
+    work w = {.in = in, .out = out, .stride = stride, .step = step, .channels = channels, .x = x, .y = y};
     w.between = malloc(y.from * x.to * channels);
     w.wide = calloc(8 * x.from, sizeof *w.wide);
     w.sums = calloc(2 * (x.to * channels + 4), sizeof *w.sums);

@@ -1,5 +1,6 @@
 """The randomness behind every order. Saved states depend on it, so it must never change."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -22,6 +23,7 @@ class Purpose(IntEnum):
     FLAT_MAP = 5
     GROUP = 6
     PACKED = 7
+    IMAGES = 8
 
 
 def key(*numbers: int) -> int:
@@ -33,6 +35,17 @@ def key(*numbers: int) -> int:
             state = ((state ^ state >> shift) * factor) & _MASK
         state ^= state >> 31
     return state
+
+
+def uniforms(seed: int, columns: Sequence[NDArray[np.int64]], count: int) -> NDArray[np.float64]:
+    """Return `count` numbers from 0 to 1 for each row of the columns, which depend on that row alone."""
+    state: NDArray[Any] = np.full((len(columns[0]), 1), seed, np.uint64)
+    for numbers in (*(column[:, None] for column in columns), np.arange(count)):
+        state = (state ^ numbers.astype(np.uint64)) + np.uint64(_GAMMA)  # These are the steps of `key`.
+        for shift, factor in _ROUNDS:
+            state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
+        state ^= state >> np.uint64(31)
+    return np.asarray((state >> np.uint64(11)) / (1 << 53), np.float64)
 
 
 def permutation(count: int, seed: int) -> NDArray[np.int64]:

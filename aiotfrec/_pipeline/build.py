@@ -49,7 +49,7 @@ async def run_records(
 ) -> None:
     """Run a stream in which each record is one row."""
     settings, state = branch.settings, branch.plan.state
-    columns = _decoded(io, branch, settings.batch_size, identify=settings.origin)
+    columns = _decoded(io, branch, settings.batch_size, settings.origin, settings.seed)
     cutter = OriginCutter(branch.decoder) if settings.origin else branch.decoder
     if settings.origin:
         columns = _start(io, add_origins, columns, branch.plan.files)
@@ -79,13 +79,15 @@ async def run_rows(
     await _finish(io, parts, batches, settings, state, blank, transform, output)
 
 
-def _decoded(io: IOContext, branch: Branch, batch_size: int | None, identify: bool) -> Channel[Decoded]:
+def _decoded(
+    io: IOContext, branch: Branch, batch_size: int | None, identify: bool, seed: int
+) -> Channel[Decoded]:
     """read ─▶ order ─▶ decode ─▶ skip"""
     records: Channel[Raw] = Channel(_RAW_QUEUE_ITEMS)
     io.tasks.spawn(
         _run(partial(branch.stages.source, records, io, branch.settings, branch.plan), records), "source"
     )
-    decoding = _start(io, submit_decodes, records, io, branch.decoder, batch_size, identify)
+    decoding = _start(io, submit_decodes, records, io, branch.decoder, batch_size, identify, seed)
     columns = _start(io, collect_decodes, decoding, io)
     if branch.settings.spec.skip:
         columns = _start(io, skip_failures, columns, io.metrics, resumed=branch.plan.state.batches > 0)
@@ -99,7 +101,9 @@ def _decoded(io: IOContext, branch: Branch, batch_size: int | None, identify: bo
 def _rows(io: IOContext, branch: RowBranch, settings: RowSettings) -> Channel[Rows]:
     """... ─▶ rows ─▶ groups"""
     pool = RowPool(io, branch.maker)
-    making = _start(io, submit_rows, _decoded(io, branch.records, None, identify=True), pool)
+    making = _start(
+        io, submit_rows, _decoded(io, branch.records, None, identify=True, seed=branch.maker.seed), pool
+    )
     rows = _start(io, collect_rows, making, io, pool)
     if branch.group_size:
         groups = _start(io, gather_groups, rows, io, branch.group_size, branch.start)

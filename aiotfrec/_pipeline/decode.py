@@ -9,18 +9,23 @@ decodes fewer batches, and the rest of it follows as a further task.
 import asyncio
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from .._buffers import Allowance, AllowanceExceededError
 from .._errors import DecodeError, out_of_memory
+from .._format.crops import DRAWS, Draws
 from .._format.decode import Decoder, PayloadDecoder
 from .._format.padded import Batching
 from .._format.records import HOLE, RecordRefs, place_in
 from .._io.context import IOContext
 from .._native import backend
+from .._order.blocks import Ints
+from .._order.hashing import Purpose, key, uniforms
 from .._ragged import Ragged
 from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
@@ -39,12 +44,17 @@ async def submit_decodes(
     decoder: AnyDecoder,
     batch_size: int | None,
     identify: bool,
+    seed: int,
 ) -> None:
     """Start a task for each group of batches. `Memory.groups` limits how far decoding runs ahead.
 
     With no `batch_size`, records are cut anywhere. With `identify`, their positions can give their origins.
+    `seed` is for random crops and flips.
     """
-    pool, pending = _DecoderPool(io, decoder, bool(batch_size), identify), _PendingRecords(batch_size or 1)
+    pool, pending = (
+        _DecoderPool(io, decoder, bool(batch_size), identify, seed),
+        _PendingRecords(batch_size or 1),
+    )
 
     async def submit(flush: bool) -> None:
         # A small task waits for more records, but only for those that are already in the inbox.
@@ -155,8 +165,9 @@ class DecodeTask:
 class _DecoderPool:
     """Runs decodes on threads, and sizes them by the memory that the last one took."""
 
-    def __init__(self, io: IOContext, decoder: AnyDecoder, batched: bool, identify: bool) -> None:
-        self._memory, self._decoder, self._batched, self._identify = io.memory, decoder, batched, identify
+    def __init__(self, io: IOContext, decoder: AnyDecoder, batched: bool, identify: bool, seed: int) -> None:
+        self._memory, self._decoder, self._batched, self._seed = io.memory, decoder, batched, seed
+        self._identify = identify or bool(decoder.draws)
         self._max_batches = (_MAX_TASK_BATCHES if batched else _MAX_TASK_RECORDS) // (
             _MAX_TASK_BATCHES if decoder.slow else 1
         )
@@ -199,8 +210,13 @@ class _DecoderPool:
             allowance = self._memory.allowance(batches)
             parts, positions = records.peek(rows, self._identify)
             batching = Batching(min(size - records.begun, rows), min(size, rows)) if self._batched else None
+            draws_of = (
+                partial(_draws, key(Purpose.IMAGES, self._seed, records.epoch), positions)
+                if self._decoder.draws
+                else None
+            )
             try:
-                columns, good, failures = decode_records(self._decoder, parts, allowance, batching)
+                columns, good, failures = decode_records(self._decoder, parts, allowance, batching, draws_of)
                 break
             except AllowanceExceededError:
                 fitting = batches * self._memory.group_bytes // allowance.used_bytes
@@ -217,14 +233,21 @@ class _DecoderPool:
 
 
 def decode_records(
-    decoder: AnyDecoder, parts: list[RecordRefs], allowance: Allowance, batching: Batching | None = None
+    decoder: AnyDecoder,
+    parts: list[RecordRefs],
+    allowance: Allowance,
+    batching: Batching | None = None,
+    draws_of: Callable[[Ints], Draws] | None = None,
 ) -> tuple[list[Any], Any, dict[int, DecodeError]]:
     """Return the `columns`, `good` and `failures` of a `ColumnBatch`. The errors name file and record."""
     present = None
     if any(part.holes for part in parts):
         present = np.flatnonzero(np.concatenate([part.refs for part in parts]) != HOLE)
         parts = [part[part.refs != HOLE] for part in parts]
-    columns, errors = decoder.decode(parts, allowance, batching)
+    draws = None
+    if draws_of:
+        draws = draws_of(np.arange(sum(map(len, parts))) if present is None else present)
+    columns, errors = decoder.decode(parts, allowance, batching, draws)
     good, failures = present, {}
     if errors:
         places = np.arange(sum(map(len, parts))) if present is None else present
@@ -233,6 +256,10 @@ def decode_records(
             path, record, offset = place_in(parts, index)
             failures[int(places[index])] = DecodeError(error.problem, path, record, error.feature, offset)
     return columns, good, failures
+
+
+def _draws(seed: int, positions: PositionMap, places: Ints) -> Draws:
+    return uniforms(seed, positions.origins(places), DRAWS)
 
 
 def _last_bytes(values: Any) -> bytes:

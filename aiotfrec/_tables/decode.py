@@ -30,8 +30,14 @@ class ArrowDecoder(Decoder):
     large = False  # Whether all lists and bytes take Arrow's types with 64-bit offsets.
     _text: Collection[str] = ()
 
-    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
-        return super().decode(source, allowance)
+    def decode(
+        self,
+        source: Source,
+        allowance: Allowance,
+        batching: Batching | None = None,
+        draws: Array | None = None,
+    ) -> Decoded:
+        return super().decode(source, allowance, None, draws)
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [pa.record_batch(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]

@@ -43,9 +43,11 @@ class TableRowDecoder(TableDecoder):
         self.pad_values = streamed.pad_values if streamed else {}
         self._nullable = [field.name for field in self.fields if field.nullable]
 
-    def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Decoded:
+    def decode(
+        self, source: Source, allowance: Allowance, batching: Batching | None = None, draws: Any = None
+    ) -> Decoded:
         if not (self._streamed and self._inferred):
-            return super().decode(source, allowance)
+            return super().decode(source, allowance, None, draws)
         more, failures = self._streamed.decode(source, allowance)
         more_bytes = allowance.used_bytes
         columns, own_failures = super().decode(source, allowance)

@@ -73,3 +73,7 @@ def test_installed_elsewhere_it_streams_a_file(dist, tmp_path, origin):
     backend = "portable" if origin == "no compiler" else "native"
     assert printed == f"{tmp_path / 'site/aiotfrec/__init__.py'} {backend} [0 1 2]\n"
     assert (tmp_path / "site/aiotfrec/py.typed").exists()
+    code = "import aiotfrec._native as n; print(bool(n.turbo), open('/proc/self/maps').read())"
+    loaded = python("-S", "-c", code, cwd=tmp_path, env=environment | {"PYTHONPATH": paths}).stdout
+    assert loaded.startswith(str(backend == "native"))
+    assert ("site/aiotfrec.libs/libjpeg" in loaded) == (origin == "wheel")  # It carries its own.

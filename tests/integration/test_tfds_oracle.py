@@ -9,6 +9,8 @@ import pytest
 import aiotfrec.tfds
 from aiotfrec import Ragged
 
+from pictures import encoded, jpeg, scene
+
 
 def compare(ours, theirs, path=""):
     if isinstance(theirs, dict):
@@ -215,3 +217,25 @@ def test_split_expressions_select_what_tfds_selects(need, tf, tmp_path):
         ], split
         compared += not empty
     assert compared > 60 and refused > 30
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_uint16_image_that_is_stored_in_8_bits(need, tf, tmp_path, kind):
+    tfds = need.module("tensorflow_datasets")
+    features = tfds.features.FeaturesDict({"depth": tfds.features.Image(shape=(8, 8, 1), dtype=np.uint16)})
+    with aiotfrec.TFRecordWriter(tmp_path / "toy-train.tfrecord-00000-of-00001") as writer:
+        writer.write({"depth": encoded(np.full((8, 8), 200, np.uint8), kind)})
+    split = tfds.core.SplitInfo(name="train", shard_lengths=[1], num_bytes=0)
+    tfds.folder_dataset.write_metadata(
+        data_dir=tmp_path, features=features, split_infos=[split], version="1.0.0"
+    )
+    (theirs,) = tfds.builder_from_directory(tmp_path).as_dataset("train")
+    compare(row_of(next(aiotfrec.tfds.stream(tmp_path)), 0), theirs)
+
+
+def test_a_jpeg_equals_tensorflows_accurate_decoding(tf):
+    for kind in ("4:2:0", "4:4:4", "progressive", "grey"):
+        value = jpeg(scene(45, 70), kind)
+        theirs = tf.io.decode_jpeg(value, 3, dct_method="INTEGER_ACCURATE").numpy()
+        for size in (None, (45, 70)):
+            assert np.array_equal(aiotfrec.decode_images(value, aiotfrec.ImageFeature(size)), theirs)

@@ -105,10 +105,10 @@ static void fuzz_resize(const uint8_t *parameters, tfr_span input) {
     size_t step = 1 + parameters[1] % 4, channels = 1 + parameters[1] / 4 % step, width = 1 + parameters[2] % 32;
     size_t height = input.size / (width * step);
     if (!height) return;
-    tfr_axis x = {width, 1 + parameters[3] % 24, (float)width - parameters[5] / 256.0f};
-    tfr_axis y = {height, 1 + parameters[4] % 24, (float)height - parameters[6] / 256.0f};
+    tfr_axis x = {width, 1 + parameters[3] % 24, parameters[6] / 1024.0f, (float)width - parameters[5] / 512.0f, parameters[3] & 64};
+    tfr_axis y = {height, 1 + parameters[4] % 24, parameters[5] / 1024.0f, (float)height - parameters[6] / 512.0f, false};
     uint8_t *out = exact(x.to * y.to * channels);
-    bool done = tfr_resize(input.data + input.size % (width * step), out, step, channels, x, y);
+    bool done = tfr_resize(input.data + input.size % (width * step), width * step, step, out, channels, x, y);
     assert(done);
     free(out);
 }
