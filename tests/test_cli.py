@@ -15,7 +15,8 @@ from aiotfrec import encode_example, encode_sequence_example
 from aiotfrec._cli import _run
 from aiotfrec._dataset import sample, verify
 
-from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, wait_until, write
+from pictures import encoded
+from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, python, wait_until, write
 
 COMMAND = [sys.executable, "-m", "aiotfrec"]
 NASTY = "\x1b[31m[bold]'\"\n\u202e"
