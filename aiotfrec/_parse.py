@@ -117,7 +117,7 @@ def _decode_images(
         where = f"image {list(index)}: " if len(index) > 1 else ""
         raise DecodeError(f"{where}{problem}", record=index[0] if index else None)
     if items and not (codec.shape or unique):
-        raise ValueError("all images are empty, so their size is unknown; give the ImageFeature a size")
+        raise ValueError("all images are empty, so their size is unknown; give the feature a size")
     image_shape = codec.shape or (decoded[0].shape if unique else (0, 0, IMAGE_MODES[codec.feature.mode]))
     if not codec.shape or len(unique) < len(items):
         images, decoded = decoded, np.zeros((len(items), *image_shape), codec.dtype)

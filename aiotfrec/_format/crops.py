@@ -47,8 +47,8 @@ def boxes_of(feature: ImageFeature, sizes: Ints, draws: Draws | None) -> Ints:
     if feature.resample == "bilinear":
         least = np.maximum(wanted * _SCALE_MARGIN, _LEAST_SCALED_SIDE) if feature.crop else wanted
         most = (sides // least).min(axis=1)
-        scales = [2, 4] if feature.crop else [2, 4, 8]  # At 1/8, libjpeg no longer interpolates colours.
-        boxes[:, 4] = 1 << np.searchsorted(scales, most, "right")
+        needed = [2, 8, 32] if feature.crop else [2, 4, 8]  # At 1/4 and 1/8, subsampled colours blur too.
+        boxes[:, 4] = 1 << np.searchsorted(needed, most, "right")
     return boxes
 
 

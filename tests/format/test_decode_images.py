@@ -41,7 +41,7 @@ def test_nothing_but_padding():
     assert np.array_equal(decode_images([b""] * 2, ImageFeature((3, 5), "LA")), np.zeros((2, 3, 5, 2)))
     assert decode_images([], ImageFeature((3, 5))).shape == (0, 3, 5, 3)
     assert decode_images([], AS_IS).shape == (0, 0, 0, 3)
-    with pytest.raises(ValueError, match="give the ImageFeature a size"):
+    with pytest.raises(ValueError, match="give the feature a size"):
         decode_images([b""], AS_IS)
 
 
@@ -59,7 +59,7 @@ def test_repeats_are_decoded_once(monkeypatch):
         ([A, A[:60]], "^record 1: the image is broken"),
         ([[A, B], [b"text", A]], r"^record 1: image \[1, 0\]: expected a PNG"),
         (Ragged([A, B, b"text"], [0, 1, 1, 3]), r"^record 2: image \[2, 1\]: expected a PNG"),
-        ([A, encoded(PIXELS[0, :1])], r"^record 1: .*\(4, 6\).*\(1, 6\); give the ImageFeature a size"),
+        ([A, encoded(PIXELS[0, :1])], r"^record 1: .*\(4, 6\).*\(1, 6\); give the feature a size"),
     ],
     ids=range(5),
 )
