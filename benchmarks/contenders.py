@@ -53,6 +53,8 @@ class TfData:
 
         self.tf, self.workload, self.files = tf, workload, files
         self.variants = list(itertools.product(widths, buffers))  # Width 0 is serial.
+        if "image" in workload.features:  # Here the decoding calls matter, and the reading does not.
+            self.variants = [(0, None, calls) for calls in (tf.data.AUTOTUNE, 2, 4, 16)]
 
     def spec(self, feature):
         tf = self.tf
@@ -103,7 +105,7 @@ class TfData:
             image = tf.image.random_flip_left_right(image)
         return example | {"image": tf.image.resize(image, feature.size)}
 
-    def dataset(self, width, buffer_size, epochs):
+    def dataset(self, epochs, width, buffer_size, image_calls=None):
         tf, workload = self.tf, self.workload
         auto = tf.data.AUTOTUNE
         compression = "GZIP" if workload.compression == "gzip" else ""
@@ -131,11 +133,11 @@ class TfData:
         else:
             data = read(names.repeat(epochs)).batch(workload.batch_size).map(self.parse, auto)
         if "image" in workload.features:
-            data = data.unbatch().map(self.decode_image, auto).batch(workload.batch_size)
+            data = data.unbatch().map(self.decode_image, image_calls, deterministic=False).batch(workload.batch_size)
         return data.prefetch(auto)
 
     def run(self, variant, epochs, consume):
-        for batch in self.dataset(*variant, epochs):
+        for batch in self.dataset(epochs, *variant):
             consume(batch["label"].numpy())
 
 

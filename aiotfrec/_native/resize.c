@@ -5,8 +5,6 @@
 #define WEIGHT_BITS 22
 #define HALF (1 << (WEIGHT_BITS - 1))
 
-typedef int32_t pair __attribute__((vector_size(32))); /* two pixels */
-
 /* Output i is the weighted sum of the `taps` inputs from firsts[i] on. */
 typedef struct {
     size_t taps;
@@ -41,111 +39,131 @@ static bool make_filter(filter *self, tfr_axis axis) {
     return true;
 }
 
-TFR_INLINE void narrow_row(uint8_t *restrict out, const int32_t *restrict sums, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        int32_t value = sums[i] >> WEIGHT_BITS;
-        out[i] = (uint8_t)(value > 255 ? 255 : value);
-    }
-}
-
 typedef struct {
     const uint8_t *in;
-    uint8_t *between, *out;
-    int32_t *wide, *sums;
+    uint8_t *between, *out, *pairs;
     size_t stride, step, channels;
     tfr_axis x, y;
     filter across, down;
 } work;
 
-/* Filter two rows at once. `wide` holds, for each x, four values of the one and then of the other.
- * A pixel is always stored as four values; the next one overwrites the excess. */
-TFR_INLINE void filter_rows(const work *w, size_t taps, const int32_t *restrict wide, int32_t *restrict upper,
-                            int32_t *restrict lower) {
-    const size_t *firsts = w->across.firsts, channels = w->channels, width = w->x.to;
-    const int32_t *weights = w->across.weights;
-    for (size_t i = 0; i < width; i++, weights += taps) {
-        pair sum = {HALF, HALF, HALF, HALF, HALF, HALF, HALF, HALF}, next;
-        for (size_t k = 0; k < taps; k++) {
-            memcpy(&next, wide + 8 * (firsts[i] + k), sizeof next);
-            sum += next * weights[k];
-        }
-        memcpy(upper + i * channels, &sum, sizeof sum / 2);
-        memcpy(lower + i * channels, (const uint8_t *)&sum + sizeof sum / 2, sizeof sum / 2);
-    }
-}
+TFR_INLINE uint8_t narrow(int32_t sum) { return sum >> WEIGHT_BITS > 255 ? 255 : (uint8_t)(sum >> WEIGHT_BITS); }
 
-TFR_INLINE void widen_rows(const work *w, const uint8_t *restrict upper, const uint8_t *restrict lower,
-                           int32_t *restrict wide) {
+/* Two rows are filtered at once. `pairs` holds, for each x, four bytes of the one and then four of the other. */
+TFR_INLINE void pair_rows(const work *w, const uint8_t *restrict upper, const uint8_t *restrict lower) {
+    uint8_t *restrict pairs = w->pairs;
     size_t step = w->step, width = w->x.from;
     if (step == 4) {
-        for (size_t x = 0; x < width; x++) {
-            pair first = {0}, second = {0};
-            first += (int32_t)tfr_load32(upper + 4 * x);
-            second += (int32_t)tfr_load32(lower + 4 * x);
-            const pair is_first = {-1, -1, -1, -1, 0, 0, 0, 0}, shifts = {0, 8, 16, 24, 0, 8, 16, 24};
-            pair both = ((first & is_first) | (second & ~is_first)) >> shifts & 0xff;
-            memcpy(wide + 8 * x, &both, sizeof both);
-        }
+        uint32_t *restrict pixels = (uint32_t *)pairs;
+        for (size_t x = 0; x < width; x++)
+            pixels[2 * x] = tfr_load32(upper + 4 * x), pixels[2 * x + 1] = tfr_load32(lower + 4 * x);
         return;
     }
     for (size_t c = 0; c < w->channels; c++)
-        for (size_t x = 0; x < width; x++) {
-            wide[8 * x + c] = upper[x * step + c];
-            wide[8 * x + 4 + c] = lower[x * step + c];
-        }
+        for (size_t x = 0; x < width; x++) pairs[8 * x + c] = upper[x * step + c], pairs[8 * x + 4 + c] = lower[x * step + c];
 }
 
-TFR_INLINE void both_passes(const work *w) {
-    size_t in_row = w->stride, out_row = w->x.to * w->channels;
-    int32_t *sums = w->sums, *lower = w->sums + out_row + 4;
-    for (size_t row = 0; row < w->y.from; row += 2) {
-        size_t below = row + 1 < w->y.from ? row + 1 : row;
-        widen_rows(w, w->in + row * in_row, w->in + below * in_row, w->wide);
-        switch (w->across.taps) { /* A constant unrolls. Draft mode leaves mostly these. */
-        case 3: filter_rows(w, 3, w->wide, sums, lower); break;
-        case 4: filter_rows(w, 4, w->wide, sums, lower); break;
-        case 5: filter_rows(w, 5, w->wide, sums, lower); break;
-        case 6: filter_rows(w, 6, w->wide, sums, lower); break;
-        default: filter_rows(w, w->across.taps, w->wide, sums, lower);
-        }
-        narrow_row(w->between + row * out_row, sums, out_row);
-        narrow_row(w->between + below * out_row, lower, out_row);
+/* A pixel is always stored as four bytes; the next one overwrites the excess, and rows have room for it. */
+static void filter_across(const work *w, uint8_t *upper, uint8_t *lower) {
+    const int32_t *weights = w->across.weights;
+    for (size_t i = 0, taps = w->across.taps; i < w->x.to; i++, weights += taps) {
+        const uint8_t *source = w->pairs + 8 * w->across.firsts[i];
+        int32_t sums[8] = {HALF, HALF, HALF, HALF, HALF, HALF, HALF, HALF};
+        for (size_t k = 0; k < taps; k++)
+            for (size_t c = 0; c < 8; c++) sums[c] += source[8 * k + c] * weights[k];
+        for (size_t c = 0; c < 4; c++) upper[i * w->channels + c] = narrow(sums[c]), lower[i * w->channels + c] = narrow(sums[4 + c]);
     }
-    for (size_t row = 0; row < w->y.to; row++) {
-        int32_t *restrict total = sums;
-        for (size_t i = 0; i < out_row; i++) total[i] = HALF;
-        for (size_t k = 0; k < w->down.taps; k++) {
-            const uint8_t *restrict source = w->between + (w->down.firsts[row] + k) * out_row;
-            int32_t weight = w->down.weights[row * w->down.taps + k];
-            if (weight)
-                for (size_t i = 0; i < out_row; i++) total[i] += source[i] * weight;
-        }
-        narrow_row(w->out + row * out_row, total, out_row);
+}
+
+/* Make bytes [start, count) of an output row from `taps` rows that are `pitch` apart. */
+static void filter_down(const uint8_t *source, size_t pitch, const int32_t *weights, size_t taps, uint8_t *out, size_t start,
+                        size_t count) {
+    enum { RUN = 64 };
+    for (; start < count; start += RUN) {
+        size_t size = count - start < RUN ? count - start : RUN;
+        int32_t sums[RUN];
+        for (size_t i = 0; i < size; i++) sums[i] = HALF;
+        for (size_t k = 0; k < taps; k++)
+            for (size_t i = 0; i < size; i++) sums[i] += source[k * pitch + start + i] * weights[k];
+        for (size_t i = 0; i < size; i++) out[start + i] = narrow(sums[i]);
     }
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx2"))) static void both_passes_avx2(const work *w) { both_passes(w); }
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2")))
+
+/* Return sums + the 8 bytes at `source` * weight. */
+AVX2 TFR_INLINE __m256i add_weighted(__m256i sums, const uint8_t *source, __m256i weight) {
+    return _mm256_add_epi32(sums, _mm256_mullo_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)source)), weight));
+}
+
+AVX2 TFR_INLINE __m256i to_words(__m256i first, __m256i second) {
+    return _mm256_packs_epi32(_mm256_srai_epi32(first, WEIGHT_BITS), _mm256_srai_epi32(second, WEIGHT_BITS));
+}
+
+AVX2 TFR_INLINE void across_with(const work *w, size_t taps, uint8_t *upper, uint8_t *lower) {
+    const size_t *firsts = w->across.firsts, channels = w->channels, width = w->x.to;
+    const int32_t *weights = w->across.weights;
+    const uint8_t *pairs = w->pairs;
+    for (size_t i = 0; i < width; i++, weights += taps) {
+        const uint8_t *source = pairs + 8 * firsts[i];
+        __m256i sums = _mm256_set1_epi32(HALF);
+        for (size_t k = 0; k < taps; k++) sums = add_weighted(sums, source + 8 * k, _mm256_set1_epi32(weights[k]));
+        __m256i words = to_words(sums, sums), bytes = _mm256_packus_epi16(words, words);
+        int32_t above = _mm256_extract_epi32(bytes, 0), below = _mm256_extract_epi32(bytes, 4);
+        memcpy(upper + i * channels, &above, 4), memcpy(lower + i * channels, &below, 4);
+    }
+}
+
+AVX2 static void filter_across_avx2(const work *w, uint8_t *upper, uint8_t *lower) {
+    switch (w->across.taps) { /* A constant unrolls. After a JPEG's own shrinking, these are the usual ones. */
+    case 3: across_with(w, 3, upper, lower); break;
+    case 4: across_with(w, 4, upper, lower); break;
+    case 5: across_with(w, 5, upper, lower); break;
+    case 6: across_with(w, 6, upper, lower); break;
+    default: across_with(w, w->across.taps, upper, lower);
+    }
+}
+
+AVX2 static void filter_down_avx2(const uint8_t *source, size_t pitch, const int32_t *weights, size_t taps, uint8_t *out,
+                                  size_t start, size_t count) {
+    for (; start + 32 <= count; start += 32) {
+        __m256i half = _mm256_set1_epi32(HALF), sums[4] = {half, half, half, half};
+        for (size_t k = 0; k < taps; k++)
+            for (size_t part = 0; part < 4; part++)
+                sums[part] = add_weighted(sums[part], source + k * pitch + start + 8 * part, _mm256_set1_epi32(weights[k]));
+        __m256i bytes = _mm256_packus_epi16(to_words(sums[0], sums[1]), to_words(sums[2], sums[3]));
+        _mm256_storeu_si256((void *)(out + start), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+    filter_down(source, pitch, weights, taps, out, start, count);
+}
 #endif
 
 static void run(const work *w) {
+    __typeof__(filter_across) *across = filter_across;
+    __typeof__(filter_down) *down = filter_down;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) {
-        both_passes_avx2(w);
-        return;
-    }
+    if (__builtin_cpu_supports("avx2")) across = filter_across_avx2, down = filter_down_avx2;
 #endif
-    both_passes(w);
+    size_t out_row = w->x.to * w->channels, pitch = out_row + 4;
+    for (size_t row = 0; row < w->y.from; row += 2) {
+        pair_rows(w, w->in + row * w->stride, w->in + (row + 1 < w->y.from ? row + 1 : row) * w->stride);
+        across(w, w->between + row * pitch, w->between + (row + 1) * pitch);
+    }
+    for (size_t row = 0, taps = w->down.taps; row < w->y.to; row++)
+        down(w->between + w->down.firsts[row] * pitch, pitch, w->down.weights + row * taps, taps, w->out + row * out_row, 0,
+             out_row);
 }
 
 bool tfr_resize(const uint8_t *in, size_t stride, size_t step, uint8_t *out, size_t channels, tfr_axis x, tfr_axis y) {
     work w = {.in = in, .out = out, .stride = stride, .step = step, .channels = channels, .x = x, .y = y};
-    w.between = malloc(y.from * x.to * channels);
-    w.wide = calloc(8 * x.from, sizeof *w.wide);
-    w.sums = calloc(2 * (x.to * channels + 4), sizeof *w.sums);
-    bool good = w.between && w.wide && w.sums && make_filter(&w.across, x) && make_filter(&w.down, y);
+    w.between = malloc((y.from + 1) * (x.to * channels + 4));
+    w.pairs = calloc(x.from, 8);
+    bool good = w.between && w.pairs && make_filter(&w.across, x) && make_filter(&w.down, y);
     if (good) run(&w);
-    void *owned[] = {w.between, w.wide, w.sums, w.across.firsts, w.across.weights, w.down.firsts, w.down.weights};
+    void *owned[] = {w.between, w.pairs, w.across.firsts, w.across.weights, w.down.firsts, w.down.weights};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
     return good;
 }
