@@ -80,16 +80,17 @@ class TfData:
                 batch[name], batch["row_splits"] = batch[name].values, batch[name].row_splits
         return batch
 
-    def decode_image(self, example):
+    def decode_image(self, number, example):
         """Decode only the crop, with the default, fast DCT, and resize it without antialiasing."""
         tf, feature, jpeg = self.tf, self.workload.features["image"], example["image"]
         if not feature.crop:
             return example | {"image": tf.image.resize(tf.io.decode_jpeg(jpeg, 3), feature.size)}
         shape = tf.image.extract_jpeg_shape(jpeg)
         if isinstance(feature.crop, aiotfrec.RandomCrop):
-            corner, sides, _ = tf.image.sample_distorted_bounding_box(
+            corner, sides, _ = tf.image.stateless_sample_distorted_bounding_box(
                 shape,
                 tf.zeros([1, 0, 4]),
+                seed=[number, 0],  # With stateful random operations, the calls would not overlap.
                 min_object_covered=0,
                 aspect_ratio_range=feature.crop.ratio,
                 area_range=feature.crop.area,
@@ -102,7 +103,7 @@ class TfData:
             window = tf.concat([(shape[:2] - side) // 2, [side, side]], 0)
         image = tf.image.decode_and_crop_jpeg(jpeg, window, 3)
         if feature.flip:  # Before the resize, while the pixels are bytes.
-            image = tf.image.random_flip_left_right(image)
+            image = tf.image.stateless_random_flip_left_right(image, [number, 1])
         return example | {"image": tf.image.resize(image, feature.size)}
 
     def dataset(self, epochs, width, buffer_size, image_calls=None):
@@ -133,7 +134,12 @@ class TfData:
         else:
             data = read(names.repeat(epochs)).batch(workload.batch_size).map(self.parse, auto)
         if "image" in workload.features:
-            data = data.unbatch().map(self.decode_image, image_calls, deterministic=False).batch(workload.batch_size)
+            data = (
+                data.unbatch()
+                .enumerate()
+                .map(self.decode_image, image_calls, deterministic=False)
+                .batch(workload.batch_size)
+            )
         return data.prefetch(auto)
 
     def run(self, variant, epochs, consume):
