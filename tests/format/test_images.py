@@ -63,6 +63,19 @@ def test_a_plain_resize_is_that_of_pillows_draft(kind, mode):
         assert np.array_equal(decode(value, size, mode), expected.reshape(*size, -1))
 
 
+@pytest.mark.parametrize("luma", [0x12, 0x14, 0x24, 0x41, 0x42, 0x31])
+def test_rare_subsamplings_crop_alike(luma, pillow_alone):
+    """Pillow cannot write them, but an RGB file's blocks share their tables, and can be declared anew."""
+    across, down = divmod(luma, 16)
+    value = bytearray(jpeg(scene(8, 8 * 48 * (across * down + 2)), "RGB"))
+    frame = value.index(b"\xff\xc0")
+    value[frame + 5 : frame + 9] = struct.pack(">HH", 8 * down * 12, 8 * across * 12)
+    value[frame + 11] = luma
+    for size in [(8, 8), (70, 70)]:
+        arguments = [bytes(value)] * 30, size
+        assert np.array_equal(decode(*arguments, **TRAINING), pillow_alone(decode, *arguments, **TRAINING))
+
+
 def test_both_decoders_refuse_the_same_files(pillow_alone):
     def outcome(value):
         try:

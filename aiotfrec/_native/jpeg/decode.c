@@ -60,6 +60,15 @@ static void on_message(j_common_ptr info, int level) {
     if (level < 0) give_up(info); /* a warning */
 }
 
+/* With other sampling than 4:4:4, 4:2:2, 4:4:0 and 4:2:0, jpeg_skip_scanlines can land on the wrong row. */
+static bool has_usual_sampling(const struct jpeg_decompress_struct *info) {
+    for (int component = 0; component < info->num_components; component++) {
+        int most = component ? 1 : 2;
+        if (info->comp_info[component].h_samp_factor > most || info->comp_info[component].v_samp_factor > most) return false;
+    }
+    return true;
+}
+
 /* Where a progressive file lacks scans, libjpeg smooths the blocks, and its versions do that differently. */
 static bool has_all_scans(const struct jpeg_decompress_struct *info) {
     for (int component = 0; info->progressive_mode && component < info->num_components; component++)
@@ -89,6 +98,7 @@ static bool decode_box(struct jpeg_decompress_struct *info, tfr_span file, tfr_j
     jpeg_read_header(info, TRUE);
     if (!is_inside(box.left, box.width, info->image_width) || !is_inside(box.top, box.height, info->image_height))
         return false;
+    if (!has_usual_sampling(info)) return false;
     info->out_color_space = channels == 1 ? JCS_GRAYSCALE : JCS_EXT_RGBX;
     info->scale_num = 1, info->scale_denom = (unsigned)box.scale;
     jpeg_start_decompress(info);

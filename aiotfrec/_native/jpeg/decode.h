@@ -35,8 +35,8 @@ typedef struct {
 /* Decode a box, and resize it to `out[height][width][channels]`, with 1 or 3 channels.
  *
  * Input:    untrusted, the box too. The width and height are positive.
- * Returns:  false, with `out` in any state, if the box does not fit, memory ran out, or libjpeg had any
- *           complaint or would have to guess at coefficients.
+ * Returns:  false, with `out` in any state, if the box does not fit, memory ran out, the sampling is
+ *           unusual, or libjpeg had any complaint or would have to guess at coefficients.
  */
 bool tfr_jpeg_decode(tfr_span file, tfr_jpeg_box box, uint8_t *out, size_t width, size_t height, size_t channels,
                      tfr_jpeg_scratch *scratch);
