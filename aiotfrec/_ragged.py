@@ -1,19 +1,26 @@
 """Rows of different lengths."""
 
+import importlib
 import operator
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+_unregistered: tuple[str, ...] = ("torch", "jax")  # the frameworks for which Ragged is not yet a pytree
+_registering = threading.Lock()
+
 
 class Ragged:
     """Rows of different lengths: row `i` is `values[row_splits[i]:row_splits[i + 1]]`.
 
-    `values` is an array or, for rows of rows, another `Ragged`.
+    `values` is an array or, for rows of rows, another `Ragged`. It is a pytree for PyTorch and JAX,
+    so `values` and `row_splits` may also be their arrays.
     """
 
     __slots__ = ("row_splits", "values")
@@ -21,6 +28,7 @@ class Ragged:
     row_splits: NDArray[np.int64]
 
     def __init__(self, values: "ArrayLike | Ragged", row_splits: ArrayLike) -> None:
+        register_pytrees()
         if isinstance(values, list | tuple) and values and isinstance(values[0], bytes):
             values = object_array(values)  # numpy's own string types drop trailing NULs.
         self.values = values if isinstance(values, Ragged) else np.asarray(values)
@@ -46,18 +54,22 @@ class Ragged:
 
     def __getitem__(self, index: int | slice | Array | list[int] | list[bool]) -> Any:
         """Return one row; or a `Ragged` of the rows of a slice, a boolean mask or an array of indexes."""
-        if isinstance(index, list) or (isinstance(index, np.ndarray) and index.ndim):
+        if isinstance(index, list) or getattr(index, "ndim", 0):
             if np.ndim(index) != 1:
                 raise IndexError(f"a mask or an array of indexes must have 1 dimension, not {np.ndim(index)}")
-            starts = self.row_splits[:-1][index]
-            return take_ranges(self.values, starts, self.row_splits[1:][index] - starts)
+            bounds, chosen = _on_host(self.row_splits), _on_host(index)
+            starts = bounds[:-1][chosen]
+            taken = take_ranges(self.values, starts, bounds[1:][chosen] - starts)
+            library, place = _library_of(self.row_splits)
+            taken.row_splits = library.asarray(taken.row_splits, **place)
+            return taken
         if isinstance(index, slice):
             rows = range(len(self))[index]
             if rows.step != 1:
                 return self[np.arange(rows.start, rows.stop, rows.step)]
             splits = self.row_splits[rows.start : rows.start + len(rows) + 1]
             return unchecked_ragged(self.values[splits[0] : splits[-1]], splits - splits[0])
-        row = operator.index(index)
+        row = operator.index(cast(int, index))
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {row} is out of range for {len(self)} rows")
         row %= len(self)
@@ -73,10 +85,23 @@ class Ragged:
         """Return the rows as nested Python lists."""
         return [row.tolist() for row in self]
 
+    def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
+        """Return a `Ragged` of PyTorch tensors on `device`. One of bytes is returned as it is."""
+        if isinstance(self.dtype, np.dtype) and self.dtype.kind in "OSU":
+            return self
+        values, row_splits = (
+            (part if isinstance(part, Ragged) else _as_tensor(part)).to(
+                device=device, non_blocking=non_blocking
+            )
+            for part in (self.values, self.row_splits)
+        )
+        return unchecked_ragged(values, row_splits)
+
     def to_dense(self, pad_value: Any = None, length: int | None = None) -> Array:
         """Pad the rows to the longest one, or pad and cut them to `length`.
 
         `pad_value` defaults to 0, or `b""` for bytes. Inner rows are padded to their longest.
+        The result is the same kind of array as `values`. Under `jax.jit`, give `length`.
         """
         if length is not None and length < 0:
             raise ValueError(f"length must not be negative, got {length}")
@@ -86,6 +111,8 @@ class Ragged:
 
     def to_sparse(self) -> tuple[NDArray[np.int64], Array, NDArray[np.int64]]:
         """Return `(indices, values, dense_shape)`, the parts of TensorFlow's `SparseTensor`."""
+        if not isinstance(self.row_splits, np.ndarray):
+            raise TypeError("to_sparse needs numpy arrays; call it before moving the Ragged to a device")
         lengths = self.row_lengths
         rows = np.repeat(np.arange(len(self)), lengths)
         places = np.stack([rows, np.arange(len(rows)) - self.row_splits[rows]], axis=1)
@@ -103,6 +130,7 @@ Column: TypeAlias = Array | Ragged
 
 def unchecked_ragged(values: Any, row_splits: Any) -> Ragged:
     """Make a `Ragged` from parts that are known to fit."""
+    register_pytrees()
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.row_splits = values, row_splits
     return ragged
@@ -153,6 +181,8 @@ def pad(ragged: Ragged, pad_value: Any, length: int | None, empty: Callable[...,
     values = ragged.values
     if isinstance(values, Ragged):
         values = pad(values, pad_value, None, empty)
+    if not isinstance(values, np.ndarray):
+        return _pad_on_device(values, ragged.row_splits, pad_value, length)
     lengths = ragged.row_lengths
     longest = int(lengths.max(initial=0))
     width = longest if length is None else length
@@ -163,3 +193,74 @@ def pad(ragged: Ragged, pad_value: Any, length: int | None, empty: Callable[...,
     dense.fill(pad_value)
     dense[used] = values
     return dense
+
+
+def _pad_on_device(values: Any, row_splits: Any, pad_value: Any, length: int | None) -> Array:
+    """Pad by gathering, as JAX's arrays cannot be written to, and no shape may depend on traced values."""
+    library, place = _library_of(values)
+    row_splits = library.asarray(row_splits, **place)
+    starts, ends = row_splits[:-1, None], row_splits[1:, None]
+    if length is None:
+        length = int((ends - starts).max()) if len(starts) else 0
+    places = starts + library.arange(length, **place)
+    padding = library.full((1, *values.shape[1:]), pad_value, dtype=values.dtype, **place)
+    dense: Array = library.concatenate([values, padding])[library.where(places < ends, places, len(values))]
+    return dense
+
+
+def _library_of(array: Any) -> tuple[Any, dict[str, Any]]:
+    """Return numpy, jax.numpy or torch, and the arguments that put a new array beside this one."""
+    if isinstance(array, np.ndarray):
+        return np, {}
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__(), {}
+    return importlib.import_module("torch"), {"device": array.device}
+
+
+def _on_host(array: Any) -> Any:
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array) if hasattr(array, "ndim") else array
+
+
+def _as_tensor(array: Any) -> Any:
+    if isinstance(array, np.ndarray) and not (
+        array.flags.writeable and array.dtype.isnative and min(array.strides) >= 0
+    ):  # PyTorch cannot share this memory.
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return importlib.import_module("torch").as_tensor(array)
+
+
+def register_pytrees() -> None:
+    """Make `Ragged` a pytree for those of PyTorch and JAX that the program has imported.
+
+    This runs whenever a `Ragged` is made, so the order of imports does not matter and we import neither.
+    """
+    for name in _unregistered:
+        if sys.modules.get(name):
+            _register(name)
+
+
+def _register(name: str) -> None:
+    global _unregistered
+    framework = importlib.import_module(name)  # Waits, if another thread is still importing it.
+    with _registering:  # A second registration is an error.
+        if name not in _unregistered:
+            return
+        if name == "jax":
+            trees = framework.tree_util
+            trees.register_pytree_with_keys(
+                Ragged, _flatten_with(trees.GetAttrKey), lambda _, parts: unchecked_ragged(*parts)
+            )
+        else:
+            trees = importlib.import_module("torch.utils._pytree")  # PyTorch documents it under this name.
+            trees.register_pytree_node(
+                Ragged,
+                lambda ragged: ([ragged.values, ragged.row_splits], None),
+                lambda parts, _: unchecked_ragged(*parts),
+                serialized_type_name="aiotfrec.Ragged",
+                flatten_with_keys_fn=_flatten_with(trees.GetAttrKey),
+            )
+        _unregistered = tuple(other for other in _unregistered if other != name)
+
+
+def _flatten_with(key: Callable[[str], Any]) -> Callable[[Ragged], Any]:
+    return lambda ragged: ([(key("values"), ragged.values), (key("row_splits"), ragged.row_splits)], None)
