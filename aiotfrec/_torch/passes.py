@@ -29,6 +29,10 @@ class Pass(ABC):
     arguments: Arguments
     extra: dict[str, Any]  # what the state holds under "dataset", beside a stream's fields
 
+    @property
+    def first_epoch(self) -> int:
+        return int(self.extra["first_epoch"])
+
     @abstractmethod
     def batches(self) -> Iterator[Any]: ...
 
@@ -43,9 +47,14 @@ class StreamPass(Pass):
     start: dict[str, Any]
     stream: Stream | None = None
 
+    @property
+    def batches_done(self) -> int:
+        step = self.stream.step if self.stream else self.start["step"]
+        return 0 if step is None else step + 1
+
     def batches(self) -> Iterator[Any]:
         with self.arguments.stream(self.start) as self.stream:
-            yield from self.stream
+            yield from _warning_of_empty(self.stream)
 
     def state_dict(self) -> dict[str, Any]:
         return (self.stream.state_dict() if self.stream else self.start) | {"dataset": dict(self.extra)}
@@ -122,9 +131,27 @@ class RecordWorkerPass(Pass):
 
     def _counted(self, stream: Stream) -> Iterator[Any]:
         with stream:
-            for batch in stream:
+            for batch in _warning_of_empty(stream):
                 if self.start.files is None:
                     bound = stream.state_dict()
                     self.start = replace(self.start, files=bound["files"], records=bound["records"])
                 self.taken += 1
                 yield batch
+
+
+def _warning_of_empty(stream: Stream) -> Iterator[Any]:
+    """Yield a stream's batches. One of no rows cannot be left out, since the other ranks take that step."""
+    before, quiet = 0, stream._settings.pad_remainder
+    for batch in stream:
+        # A transform may have made anything of the batch, so its rows are counted by the position.
+        last = stream._output.last
+        assert last is not None
+        if last.records == before and not quiet:
+            quiet = True
+            logger.warning(
+                "a batch has no rows, so a mean over it is NaN: this rank has fewer records than the others, "
+                "or all of the batch's were skipped; pass pad_remainder=True and weigh rows by _mask, "
+                "or pass drop_remainder=True"
+            )
+        before = last.records
+        yield batch

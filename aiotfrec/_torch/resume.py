@@ -3,6 +3,7 @@
 A data set's state is a stream's, with one more field, "dataset", which holds:
 
     first_epoch   that of the pass
+    ended         from a `TFRecordLoader`: true if the pass has delivered its last batch
     layout        with several workers: what must stay the same for this worker's state to keep its meaning
     taken         with several workers, unless it is a row stream: see `RecordWorkerPass`
     first_step    with several workers of a row stream: the rank's batches before they began to share them
@@ -32,6 +33,21 @@ def check_state(arguments: Arguments, saved: SavedState) -> None:
             "the list has the state of a DataLoader worker, which only its own StatefulDataLoader can "
             "resume; to resume from the states of all ranks, save with num_workers=0"
         )
+
+
+def has_ended(saved: SavedState, settings: Settings | RowSettings) -> bool:
+    """Return whether a loader's state says that nothing of its pass is left for this rank."""
+    states = _listed(saved)
+    if len(states) == settings.world_size:
+        states = [states[settings.rank]]
+    return all(_extra(state).get("ended") for state in states)
+
+
+def is_before(saved: SavedState | None, begun: Pass) -> bool:
+    """Return whether a pass has set a state aside, for a later epoch."""
+    return saved is not None and any(
+        _extra(state).get("first_epoch", begun.first_epoch) < begun.first_epoch for state in _listed(saved)
+    )
 
 
 def begin_pass(
