@@ -9,7 +9,7 @@ _MOST_WORKERS = 1024
 
 
 class Board:
-    """Numbers in shared memory. Persistent workers see them change, and the data set sees what workers did."""
+    """Numbers in shared memory, so that persistent workers see them change too."""
 
     def __init__(self) -> None:
         self._cells = torch.zeros(_FIELDS + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()

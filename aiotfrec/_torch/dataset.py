@@ -1,4 +1,4 @@
-"""`TFRecordDataset`, and its warnings for the ways in which a `DataLoader` or a trainer would spoil the data."""
+"""`TFRecordDataset`, and its warnings where a `DataLoader` or a trainer would spoil the data."""
 
 import inspect
 import traceback
@@ -71,8 +71,8 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
             self._read_ahead_by = "Accelerate"
             if (ranks := self._for_this_rank().settings().world_size) > 1:
                 self._warn_once(
-                    f"Accelerate shards a prepared DataLoader, and so does the TFRecordDataset in it, so only "
-                    f"1/{ranks} of the records arrive; use TFRecordLoader in place of both, or pass shard=None"
+                    f"Accelerate shards a prepared DataLoader, and so does its TFRecordDataset, so only "
+                    f"1/{ranks} of the records arrive; use TFRecordLoader for both, or pass shard=None"
                 )
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""What `TFRecordLoader` and `TFRecordDataset` have in common: their arguments, their rank and their length."""
+"""What `TFRecordLoader` and `TFRecordDataset` share: their arguments, their rank and their length."""
 
 import reprlib
 from abc import ABC, abstractmethod

@@ -1,6 +1,8 @@
 """`TFRecordDataset` under the real `DataLoader`. These need only PyTorch and torchdata."""
 
 import json
+import logging
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -106,3 +108,88 @@ def test_a_streams_state_from_a_later_first_epoch_is_not_an_empty_pass(files):
     with pytest.raises(ValueError, match="first_epoch"):
         listed(dataset_of(files, state=source.state_dict()))
     assert len(listed(dataset_of(files, state=source.state_dict(), first_epoch=5))) == 20
+
+
+@pytest.fixture
+def logged(tmp_path):
+    """A function that returns what has been logged, by forked workers too."""
+    handler = logging.FileHandler(path := tmp_path / "log")
+    logging.getLogger("aiotfrec").addHandler(handler)
+    yield path.read_text
+    logging.getLogger("aiotfrec").removeHandler(handler)
+    handler.close()
+
+
+def forking(dataset, workers, kind=torch.utils.data.DataLoader, **options):
+    return kind(
+        dataset, None, num_workers=workers, multiprocessing_context="fork" if workers else None, **options
+    )
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_set_epoch_after_iter_applies_and_the_state_moves(files, before):
+    dataset = dataset_of(files, first_epoch=2 * before)
+    iterator = iter(forking(dataset, 0))
+    head = listed(islice(iterator, before))
+    dataset.set_epoch(2)
+    head += listed(islice(iterator, 3))
+    rest = listed(dataset_of(files, state=dataset.state_dict()))
+    assert head + rest == batches(files, batch_size=5, shuffle=True, indexed=True, first_epoch=2)
+
+
+def test_set_epoch_after_workers_have_begun_is_reported(files, logged):
+    iterator = iter(forking(dataset := dataset_of(files), 2))
+    next(iterator)
+    dataset.set_epoch(1)
+    list(iterator)
+    assert "call it before iter()" in logged()
+
+
+@pytest.mark.parametrize("workers", [(2, 2), (2, 3), (2, 0), (0, 2)])
+def test_a_loaded_state_applies_to_one_pass(files, workers):
+    listed(islice(dataset := dataset_of(files), 15))
+    dataset.load_state_dict(state := dataset.state_dict())
+    assert [len(listed(forking(dataset, count))) for count in workers] == [6, 21]
+    dataset.load_state_dict(state)
+    assert len(listed(forking(dataset, 2))) == 6
+
+
+def test_a_state_that_persistent_workers_cannot_get_is_refused(files):
+    state = (dataset := dataset_of(files)).state_dict()
+    listed(loader := forking(dataset, 2, persistent_workers=True))
+    dataset.load_state_dict(state)
+    with pytest.raises(RuntimeError, match="persistent workers"):
+        listed(loader)
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_a_stateful_loader_that_leaves_its_saved_epoch_is_reported(files, logged, finishes):
+    first, second = (forking(dataset_of(files), 2, StatefulDataLoader) for _ in range(2))
+    listed(islice(first, 21))
+    second.load_state_dict(first.state_dict())
+    if finishes:
+        assert not listed(second)
+    second.dataset.set_epoch(1)
+    listed(second)
+    assert ("asks for a later epoch" in logged()) != finishes
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_second_pass_in_the_same_order_is_reported(files, logged, workers):
+    loader = forking(dataset_of(files), workers)
+    first = listed(loader)
+    assert not logged()
+    assert listed(loader) == first
+    assert logged().count("set_epoch was not called") == 1
+
+
+def test_small_and_large_tensors_from_workers_arrive_alike(files):
+    def transform(batch):
+        large, halves = np.full(1 << 21, 7, np.uint8), torch.ones(2, dtype=torch.bfloat16)
+        return {"nested": batch, "large": large, "halves": halves, "scalar": np.array(3.0)}
+
+    (batch,) = forking(dataset_of(files, shuffle=False, steps=1, transform=transform), 1)
+    assert type(batch) is type(batch["nested"]) is dict
+    assert batch["nested"]["id"].add_(1).tolist() == [1, 2, 3, 4, 5]
+    assert batch["large"].is_shared() and not batch["nested"]["id"].is_shared()
+    assert (batch["large"].min(), batch["halves"].sum(), batch["scalar"].shape) == (7, 2, ())
