@@ -35,7 +35,7 @@ class Labels:
             consume(labels)
 
 
-def race(title, entries, rounds):
+def race(title, entries, rounds, digits=1):
     """`entries` maps a name to (labels, variant, epochs). They take turns; the first is ours."""
     runs = {name: [] for name in entries}
     for _ in range(rounds):
@@ -53,7 +53,7 @@ def race(title, entries, rounds):
     }
     print_header(title, "Records/s", "Ours, as a multiple")
     for name, speed in speeds.items():
-        print_row(name, f"{speed:,.0f}", f"{next(iter(speeds.values())) / speed:.1f}")
+        print_row(name, f"{speed:,.0f}", f"{next(iter(speeds.values())) / speed:.{digits}f}")
 
 
 def data_loaders(rounds):
@@ -89,6 +89,42 @@ def data_loaders(rounds):
             entries | {f"tfrecord, {n} workers": (theirs, n, 1) for n in (0, 1, 2)},
             rounds,
         )
+
+
+def workers(rounds):
+    """Two workers against none, and against workers that only hand over batches that are already made."""
+    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+    workload = WORKLOADS["mnist"]
+
+    def dataset(epochs):
+        return aiotfrec.torch.TFRecordDataset(
+            workload.files(), workload.features, batch_size=256, epochs=epochs
+        )
+
+    class ReadyMade(IterableDataset):
+        def __init__(self, epochs):
+            self.epochs = epochs
+
+        def __iter__(self):
+            worker = get_worker_info()
+            for batch in made[worker.id :: worker.num_workers] * self.epochs:
+                # A tensor that has been sent is already in shared memory, which no fresh batch is.
+                yield {name: column.clone() for name, column in batch.items()}
+
+    def labels(source, count, epochs):
+        loader = DataLoader(
+            source(epochs), None, num_workers=count, multiprocessing_context="fork" if count else None
+        )
+        return (batch["label"] for batch in loader)
+
+    made = list(dataset(1))
+    entries = {
+        "aiotfrec, 2 workers": (partial(labels, dataset), 2, 10),
+        "aiotfrec, 0 workers": (partial(labels, dataset), 0, 30),
+        "ready-made batches, 2 workers": (partial(labels, ReadyMade), 2, 10),
+    }
+    race("DataLoader workers, mnist", entries, rounds, digits=2)
 
 
 def ray_data(rounds):
@@ -155,7 +191,7 @@ def service(rounds):
 
 
 if __name__ == "__main__":
-    parts = {"torch": data_loaders, "ray": ray_data, "service": service}
+    parts = {"torch": data_loaders, "workers": workers, "ray": ray_data, "service": service}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)

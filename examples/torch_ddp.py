@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 
 from aiotfrec import FixedLenFeature, RawFeature
-from aiotfrec.torch import TFRecordDataset
+from aiotfrec.torch import TFRecordLoader
 
 FEATURES = {"image_raw": RawFeature([784], "uint8"), "label": FixedLenFeature([], "int64")}
 
@@ -24,14 +23,15 @@ def train(data, checkpoint, epochs, features=FEATURES, after_step=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    dataset = TFRecordDataset(data / "train-*", features, batch_size=64, shuffle=True, epochs=epochs)
-    parts = {"model": model, "optimizer": optimizer, "dataset": dataset}
+    loader = TFRecordLoader(data / "train-*", features, batch_size=64, shuffle=True, epochs=epochs)
+    parts = {"model": model, "optimizer": optimizer, "dataset": loader}
     if checkpoint.exists():
         for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)
+    loader.set_epoch(0)  # The run is one pass, so a checkpoint from its last batch leaves nothing to do.
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    for number, batch in enumerate(DataLoader(dataset, batch_size=None), 1):
+    for number, batch in enumerate(loader, 1):
         optimizer.zero_grad()
         nn.functional.cross_entropy(parallel(batch["image_raw"] / 255), batch["label"]).backward()
         optimizer.step()
@@ -39,12 +39,12 @@ def train(data, checkpoint, epochs, features=FEATURES, after_step=None):
             torch.save({name: part.state_dict() for name, part in parts.items()}, f"{checkpoint}.unfinished")
             os.replace(f"{checkpoint}.unfinished", checkpoint)
         if after_step:
-            after_step(batch, dataset)
+            after_step(batch, loader)
 
     counts = torch.zeros(2)
     with torch.no_grad():
-        for batch in TFRecordDataset(data / "test-*", FEATURES, batch_size=1024):
-            right = model(batch["image_raw"] / 255).argmax(1) == batch["label"]
+        for batch in TFRecordLoader(data / "test-*", FEATURES, batch_size=1024, pad_remainder=True):
+            right = (model(batch["image_raw"] / 255).argmax(1) == batch["label"])[batch["_mask"]]
             counts += torch.tensor([right.sum(), len(right)])
     dist.all_reduce(counts)
     if dist.get_rank() == 0:

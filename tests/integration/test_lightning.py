@@ -1,0 +1,94 @@
+"""`TFRecordLoader` under the real Lightning. lightning_runs.py does the runs, and these tests judge them."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import flat, make_files
+
+CASES = {"records": 24, "validated": 24, "endless rows": 48, "padded rows": 48}  # with an epoch's rows
+
+
+@pytest.fixture(scope="module")
+def launches(need, tmp_path_factory):
+    """For each world size, the results of its ranks."""
+    need(importlib.util.find_spec("lightning"), "lightning")
+    need.loopback()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "NODE_RANK": "0"}
+    folders, processes = {size: tmp_path_factory.mktemp("lightning") for size in (1, 2)}, {}
+    with contextlib.ExitStack() as stack:
+        for size, folder in folders.items():
+            make_files(folder, [10, 4, 10])
+            for rank in range(size):
+                place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+                call = [sys.executable, Path(__file__).with_name("lightning_runs.py"), folder]
+                with (path := folder / f"{rank}.out").open("w") as output:
+                    process = subprocess.Popen(
+                        call, env=os.environ | address | place, stdout=output, stderr=output
+                    )
+                processes[path] = stack.enter_context(process)
+                stack.callback(process.kill)
+        for path, process in processes.items():
+            assert process.wait(250) == 0, path.read_text()[-5000:]
+    return {
+        size: [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+        for size, folder in folders.items()
+    }
+
+
+@pytest.fixture(params=[1, 2], ids=["one process", "two ranks"])
+def ranks(launches, request):
+    return launches[request.param]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_epoch_has_every_row_once_and_epochs_differ(ranks, case):
+    first, second = (
+        flat(rows for rank in ranks for epoch, rows in rank[case]["seen"] if epoch == number)
+        for number in (0, 1)
+    )
+    assert sorted(first) == sorted(second) == list(range(CASES[case]))
+    assert first != second
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_checkpoint_resumes_exactly(ranks, case):
+    for rank in ranks:
+        whole = rank[case]
+        steps = len(whole["seen"])
+        names = [*(f"{step}-step" for step in range(1, steps + 1)), f"{steps // 2}-epoch", f"{steps}-epoch"]
+        assert whole["resumed"] == {
+            name: {"seen": whole["seen"][int(name.partition("-")[0]) :], "weight": whole["weight"]}
+            for name in names
+        }
+
+
+def test_a_padded_evaluation_counts_every_row_once(ranks):
+    for rank in ranks:
+        assert rank["evaluation"] == [[sum(range(1, count + 1)), count] for count in (21, 42)]
+
+
+def test_the_recipes_cause_no_warning(ranks):
+    assert [rank["warnings"] for rank in ranks] == [""] * len(ranks)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "set_epoch was not called",
+        "Lightning fetches a batch ahead",
+        "Accelerate shards",
+        "Accelerate fetches",
+    ],
+)
+def test_the_data_set_names_the_cure_where_a_trainer_spoils_it(launches, fault):
+    (line,) = (line for line in launches[1][0]["misuse"].splitlines() if fault in line)
+    assert "TFRecordLoader" in line
