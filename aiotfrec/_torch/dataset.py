@@ -84,17 +84,13 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         worker = _this_worker()
         self._board.workers_ran, self._pass = worker is not None, None
-        if worker:
-            if self._loads != self._board.loads and not self._loaded_in_worker:
-                raise RuntimeError(
-                    "load_state_dict does not reach persistent workers that have already started; "
-                    "make a new DataLoader, or use TFRecordLoader"
-                )
+        is_up_to_date = self._loaded_in_worker or self._loads == self._board.loads
+        if worker and is_up_to_date:
             self._loads = self._board.loads
             # The claim is made now, since a worker may never be asked for a batch.
             if not self._board.claim_state(worker) and not self._loaded_in_worker:
                 self._resume = None
-        return self._batches(worker)
+        return self._batches(worker, is_up_to_date)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was yielded, as JSON values."""
@@ -126,8 +122,13 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
         fixed = {"_arguments": self._for_this_rank(), "_finds_shard": False} if in_process_group() else {}
         return vars(self) | fixed | {"_pass": None}
 
-    def _batches(self, worker: Worker | None) -> Iterator[Any]:
+    def _batches(self, worker: Worker | None, is_up_to_date: bool) -> Iterator[Any]:
         """The pass begins at the first `next`, since trainers call `set_epoch` after `iter`."""
+        if worker and not is_up_to_date:  # Raised in `__iter__`, it would kill the worker.
+            raise RuntimeError(
+                "load_state_dict does not reach persistent workers that have already started; "
+                "make a new DataLoader, or use TFRecordLoader"
+            )
         if worker is None and not self._board.claim_state(Worker()):
             self._resume = None
         asked, current = self._board.epoch, self._next_pass()

@@ -1,5 +1,6 @@
 """`TFRecordLoader`: one pass after another, in the order of calls that trainers use."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -122,7 +123,10 @@ class TFRecordLoader(Reader):
         return vars(self) | {"_resume": resume, "_pass": None, "_ended": False, "_open": None}
 
     def _facts(self) -> dict[str, Any]:
-        return super()._facts() | {"epoch": self.epoch, "batches_done": self.batches_done}
+        facts = super()._facts()
+        with contextlib.suppress(ValueError):  # A loaded state that does not fit is for the pass to refuse.
+            facts |= {"epoch": self.epoch, "batches_done": self.batches_done}
+        return facts
 
     def _own_state(self) -> dict[str, Any]:
         if self._pass and self._ended and self._asked is None:

@@ -155,11 +155,13 @@ def test_a_loaded_state_applies_to_one_pass(files, workers):
 
 
 def test_a_state_that_persistent_workers_cannot_get_is_refused(files):
-    state = (dataset := dataset_of(files)).state_dict()
+    listed(islice(dataset := dataset_of(files), 20))
+    state = dataset.state_dict()
     listed(loader := forking(dataset, 2, persistent_workers=True))
     dataset.load_state_dict(state)
     with pytest.raises(RuntimeError, match="persistent workers"):
         listed(loader)
+    assert len(listed(forking(dataset, 2))) == 1
 
 
 @pytest.mark.parametrize("finishes", [False, True])

@@ -3,6 +3,7 @@
 Usage: lightning_runs.py FOLDER, once for each rank. Starting is slow, so one launch does every case.
 """
 
+import gc
 import json
 import logging
 import os
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 import aiotfrec
 from aiotfrec.torch import TFRecordDataset, TFRecordLoader
 
-FOLDER, RANK, RANKS = Path(sys.argv[1]), int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
+FOLDER, RANK, RANKS = Path(sys.argv[1]), int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
 FILES, ID = FOLDER / "part-*.tfrecord", {"id": aiotfrec.FixedLenFeature([], "int64")}
 
 
@@ -99,6 +100,7 @@ def misuse_the_data_set():
 
 
 torch.set_num_threads(1)
+gc.freeze()  # Or each collection walks through all that has been imported.
 logging.getLogger("aiotfrec").addHandler(logging.FileHandler(log := FOLDER / f"{RANK}.log"))
 size, rows = 8 // RANKS, {"flat_map": twice, "gather_state": True, "batch_size": 16 // RANKS}
 results = {

@@ -29,15 +29,14 @@ def launches(need, tmp_path_factory):
             make_files(folder, [10, 4, 10])
             for rank in range(size):
                 place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
+                environment = os.environ | (address | place if size > 1 else {})
                 call = [sys.executable, Path(__file__).with_name("lightning_runs.py"), folder]
                 with (path := folder / f"{rank}.out").open("w") as output:
-                    process = subprocess.Popen(
-                        call, env=os.environ | address | place, stdout=output, stderr=output
-                    )
+                    process = subprocess.Popen(call, env=environment, stdout=output, stderr=output)
                 processes[path] = stack.enter_context(process)
                 stack.callback(process.kill)
         for path, process in processes.items():
-            assert process.wait(250) == 0, path.read_text()[-5000:]
+            assert process.wait(250) == 0, path.read_text()[-3000:]
     return {
         size: [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
         for size, folder in folders.items()
