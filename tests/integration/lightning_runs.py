@@ -12,8 +12,10 @@ from pathlib import Path
 
 import lightning
 import torch
+from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import aiotfrec
 from aiotfrec.torch import TFRecordDataset, TFRecordLoader
@@ -88,15 +90,15 @@ def evaluate(**options):
 
 
 def misuse_the_data_set():
-    from accelerate.data_loader import prepare_data_loader
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
     trainer().fit(Model(), DataLoader(TFRecordDataset(FILES, ID, batch_size=8, shuffle=True), None))
     endless = StatefulDataLoader(TFRecordDataset(FILES, ID, epochs=None), None)
     trainer(ModelCheckpoint(FOLDER / "endless", every_n_train_steps=1), max_steps=1).fit(Model(), endless)
-    dataset = TFRecordDataset(FILES, ID, batch_size=2, shard=aiotfrec.Shard(0, 2))
-    next(iter(prepare_data_loader(DataLoader(dataset, None), num_processes=2, process_index=0)))
-    dataset.state_dict()
+
+
+def under_accelerate(**options):
+    dataset = TFRecordDataset(FILES, ID, batch_size=4, **options)
+    seen = [batch["id"].tolist() for batch in Accelerator(cpu=True).prepare(DataLoader(dataset, None))]
+    return dataset, seen
 
 
 torch.set_num_threads(1)
@@ -113,5 +115,8 @@ results = {
 }
 if RANKS == 1:
     misuse_the_data_set()
-    results["misuse"] = log.read_text()
+else:
+    results["unsharded"] = {"seen": under_accelerate(shard=None)[1], "warnings": log.read_text()}
+    under_accelerate()[0].state_dict()
+results["misuse"] = log.read_text()
 (FOLDER / f"{RANK}.json").write_text(json.dumps(results))

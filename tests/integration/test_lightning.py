@@ -89,5 +89,12 @@ def test_the_recipes_cause_no_warning(ranks):
     ],
 )
 def test_the_data_set_names_the_cure_where_a_trainer_spoils_it(launches, fault):
-    (line,) = (line for line in launches[1][0]["misuse"].splitlines() if fault in line)
+    logs = launches[1][0]["misuse"] + launches[2][0]["misuse"]
+    (line,) = (line for line in logs.splitlines() if fault in line)
     assert "TFRecordLoader" in line
+
+
+def test_shard_none_cures_the_data_set_under_accelerate(launches):
+    runs = [rank["unsharded"] for rank in launches[2]]
+    assert sorted(flat(rows for run in runs for rows in run["seen"])) == list(range(24))
+    assert [run["warnings"] for run in runs] == ["", ""]
