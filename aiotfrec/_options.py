@@ -171,15 +171,53 @@ class Shard:
 
     @classmethod
     def from_env(cls, even: bool | None = None) -> Self:
-        """Read torchrun's variables or else SLURM's. With neither, this is the only rank."""
-        for rank, world_size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
-            found = {name: os.environ.get(name) or None for name in (rank, world_size)}
-            # A shell inside an allocation has only one of SLURM's two, and is none of the tasks.
-            if not any(found.values()) or (rank == "SLURM_PROCID" and not all(found.values())):
-                continue
-            try:
-                place = [int(value or "") for value in found.values()]
-            except ValueError:
-                raise ValueError(f"{rank} and {world_size} must both be integers, but are {found}") from None
-            return cls(place[0], place[1], even)
-        return cls(0, 1, even)
+        """Read the variables of torchrun, or else mpirun, or else srun. With none, this is the only rank."""
+        if not (names := _launcher_variables()):
+            return cls(0, 1, even)
+        found = {name: os.environ.get(name) or None for name in names}
+        try:
+            rank, world_size = (int(value or "") for value in found.values())
+        except ValueError:
+            raise ValueError(f"{' and '.join(names)} must both be integers, but are {found}") from None
+        return cls(rank, world_size, even)
+
+
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),  # Open MPI
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),  # MVAPICH
+    ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
+)
+_SALLOC_SHELL_STEP = str(0xFFFFFFFA)
+
+
+def _launcher_variables() -> tuple[str, str] | None:
+    """Return the names of the variables that hold this process's rank and the world size.
+
+    The innermost launcher counts: under mpirun in a Slurm job, Slurm's variables describe mpirun's daemons.
+    """
+    env = {name: value for name, value in os.environ.items() if value}
+    if "RANK" in env or "WORLD_SIZE" in env:
+        return "RANK", "WORLD_SIZE"
+    for rank, world_size in _MPI_VARIABLES:
+        if rank in env and world_size in env:
+            return rank, world_size
+    if _is_srun_task(env):
+        for world_size in ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"):  # A step may be smaller than its job.
+            if world_size in env:
+                return "SLURM_PROCID", world_size
+    for rank in ("PMIX_RANK", *dict(_MPI_VARIABLES)):
+        if env.get(rank, "0") != "0":
+            raise ValueError(
+                f"{rank} is {env[rank]}, but the launcher gives no world size; set RANK and WORLD_SIZE"
+            )
+    return None
+
+
+def _is_srun_task(env: Mapping[str, str]) -> bool:
+    """An sbatch script and salloc's shell also have SLURM_PROCID=0 and SLURM_NTASKS, but run only once."""
+    if "SLURM_PROCID" not in env:
+        return False
+    if step := env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID"):
+        return step != _SALLOC_SHELL_STEP
+    # With no job id, the variables were set by hand or passed into a container.
+    return "SLURM_STEP_NUM_TASKS" in env or "SLURM_JOB_ID" not in env or env["SLURM_PROCID"] != "0"
