@@ -43,7 +43,7 @@ test-integration: $(VENV)/.test dist
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy aiotfrec tests/typed_program.py
 	$(BIN)/lint-imports
 	mkdir -p build
 	$(CC) $(STRICT) -O3 -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(NATIVE)/*.c $(NATIVE)/jpeg/*.c \

@@ -54,10 +54,10 @@ class Ragged:
 
     def __getitem__(self, index: int | slice | Array | list[int] | list[bool]) -> Any:
         """Return one row; or a `Ragged` of the rows of a slice, a boolean mask or an array of indexes."""
-        if isinstance(index, list) or getattr(index, "ndim", 0):
-            if np.ndim(index) != 1:
-                raise IndexError(f"a mask or an array of indexes must have 1 dimension, not {np.ndim(index)}")
+        if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
             bounds, chosen = _on_host(self.row_splits), _on_host(index)
+            if (ndim := np.ndim(chosen)) != 1:
+                raise IndexError(f"a mask or an array of indexes must have 1 dimension, not {ndim}")
             starts = bounds[:-1][chosen]
             taken = take_ranges(self.values, starts, bounds[1:][chosen] - starts)
             library, place = _library_of(self.row_splits)

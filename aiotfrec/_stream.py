@@ -2,8 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from ._features import FeatureMap
 from ._io.metrics import Metrics, Stats
@@ -17,20 +17,31 @@ from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
 from ._pipeline.recipe import Recipe, make_recipe
 from ._pipeline.row_settings import RowSettings
-from ._pipeline.settings import SavedState, Settings, StreamOptions, spell_out_options
+from ._pipeline.settings import ReadOptions, SavedState, Settings, StreamOptions, spell_out_options
 from ._pipeline.sources import Input
 from ._pipeline.transform import Transform
+from ._storage.files import public
 from ._tasks.notifier import running_loop
+
+if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a type checker needs one.
+    import typing_extensions
+
+    Batch = typing_extensions.TypeVar("Batch", covariant=True, default=Any)
+    Columns = typing_extensions.TypeVar("Columns", default=dict[str, Any])
+    Payloads = typing_extensions.TypeVar("Payloads", default=list[bytes])
+else:
+    Batch, Columns, Payloads = TypeVar("Batch", covariant=True), TypeVar("Columns"), TypeVar("Payloads")
+
 
 _USUAL_STAGES = Stages()
 
 
-class Stream:
+class Stream(Generic[Batch]):
     """Batches, for `async for` or plain `for`. Make one with `stream()` or `records()`.
 
     It starts on first use, and stops at its end, on `aclose()` or `close()`, or when it is no longer
     referenced. After `break` or Ctrl-C it continues where it was. Threads may share it: each batch goes
-    to one of them.
+    to one of them. `Stream[T]` is the type of one whose batches are `T`.
     """
 
     def __init__(
@@ -87,6 +98,31 @@ class Stream:
         sources = self._settings.source_stats(start.position, last.after() if last else start.position)
         return dataclasses.replace(stats, sources=sources)
 
+    def __repr__(self) -> str:
+        settings = self._settings
+        if isinstance(settings, RowSettings) and settings.is_mix:
+            source = f"a mix of {list(settings.sources)}"
+        else:
+            paths = settings.spec.patterns
+            source = ", ".join(repr(public(path)) for path in paths[:2])
+            source += f" and {len(paths) - 2} more" if len(paths) > 2 else ""
+        facts = {
+            "batch_size": settings.batch_size,
+            "epochs": settings.epochs,
+            "shuffle": bool(settings.shuffle),
+        }
+        if settings.shuffle:
+            facts["seed"] = settings.seed
+        if settings.steps is not None:
+            facts["steps"] = settings.steps
+        if settings.shard:
+            facts |= {"rank": settings.rank, "world_size": settings.world_size}
+        if self.step is not None:
+            facts |= {"epoch": self.epoch, "step": self.step}
+        shown = ", ".join(f"{name}={value}" for name, value in facts.items())
+        status = ", finished" if self._finished else ", closed" if self._closed else ""
+        return f"<{type(self).__name__} of {source}: {shown}{status}>"
+
     def __bool__(self) -> bool:
         return True
 
@@ -115,7 +151,7 @@ class Stream:
         self._check_usable()
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> Batch:
         if self._output.last is None:
             running_loop()
         self._start()
@@ -129,9 +165,9 @@ class Stream:
                 raise self._ending(StopAsyncIteration)
             with self._metrics.waits["deliver"]:
                 await self._output.changed.until(self._output.can_take)
-        return batch.value
+        return batch.value  # type: ignore[no-any-return]  # cast() is a call; see _take.
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         self._start()
         if self._transform:
             self._transform.caller.bind(None)
@@ -141,7 +177,7 @@ class Stream:
                 raise self._ending(StopIteration)
             with self._metrics.waits["deliver"]:
                 self._output.changed.block_until(self._output.can_take)
-        return batch.value
+        return batch.value  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
         """Stop the stream and wait for its threads; for one that is stuck, under a second."""
@@ -220,14 +256,33 @@ class Stream:
             await self._transform.caller.wait_for_cancelled()
 
 
+@overload
+def stream(
+    files: Input,
+    features: FeatureMap | None = None,
+    *,
+    sequence_features: FeatureMap | None = None,
+    transform: Callable[..., Coroutine[Any, Any, Columns]],
+    **options: Unpack[ReadOptions],
+) -> Stream[Columns]: ...
+@overload
+def stream(
+    files: Input,
+    features: FeatureMap | None = None,
+    *,
+    sequence_features: FeatureMap | None = None,
+    transform: Callable[..., Columns] | None = None,
+    **options: Unpack[ReadOptions],
+) -> Stream[Columns]: ...
 @spell_out_options
 def stream(
     files: Input,
     features: FeatureMap | None = None,
     *,
     sequence_features: FeatureMap | None = None,
-    **options: Unpack[StreamOptions],
-) -> Stream:
+    transform: Callable[..., Any] | None = None,
+    **options: Unpack[ReadOptions],
+) -> Stream[Any]:
     """Stream the Examples in TFRecord files as batches: dicts of numpy arrays.
 
     files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Source` or a `Mix`.
@@ -255,13 +310,25 @@ def stream(
     storage_options: for fsspec.
     limits: threads, memory, timeouts and retries.
     """
-    return Stream._from_recipe(make_recipe(files, features, sequence_features, options), options)
+    given: StreamOptions = {**options, "transform": transform}
+    return Stream._from_recipe(make_recipe(files, features, sequence_features, given), given)
 
 
+@overload
+def records(
+    files: Input, *, transform: Callable[..., Coroutine[Any, Any, Payloads]], **options: Unpack[ReadOptions]
+) -> Stream[Payloads]: ...
+@overload
+def records(
+    files: Input, *, transform: Callable[..., Payloads] | None = None, **options: Unpack[ReadOptions]
+) -> Stream[Payloads]: ...
 @spell_out_options
-def records(files: Input, **options: Unpack[StreamOptions]) -> Stream:
+def records(
+    files: Input, *, transform: Callable[..., Any] | None = None, **options: Unpack[ReadOptions]
+) -> Stream[Any]:
     """Stream payloads of any kind. Each batch is a `list[bytes]`.
 
     The options are those of `stream`, but for flat_map, pack, pad_remainder and origin, which need columns.
     """
-    return Stream._from_recipe(make_recipe(files, None, None, options, payloads=True), options)
+    given: StreamOptions = {**options, "transform": transform}
+    return Stream._from_recipe(make_recipe(files, None, None, given, payloads=True), given)

@@ -5,12 +5,14 @@ from typing import Any, Unpack
 
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._pipeline.settings import StreamOptions
+from ._pipeline.settings import ReadOptions
 from ._pipeline.sources import Input
 from ._storage.listing import PathLike
 from ._writer import open_shards
 
 try:
+    import pyarrow
+
     from ._tables.encode import frame_table
     from ._tables.open import TableRequest
 except ImportError as error:
@@ -25,8 +27,8 @@ def read(
     *,
     sequence_features: FeatureMap | None = None,
     text: Iterable[str] = (),
-    **options: Unpack[StreamOptions],
-) -> Any:
+    **options: Unpack[ReadOptions],
+) -> pyarrow.RecordBatchReader:
     """Return the Examples as a `pyarrow.RecordBatchReader`. Closing or dropping it stops the reading.
 
     Without features, a feature with at most one value is a nullable column, and any other a list. That
@@ -40,7 +42,7 @@ def read(
     if options.get("transform") is not None:
         raise TypeError("arrow.read takes no transform; apply it to the reader's batches")
     names = (text,) if isinstance(text, str) else tuple(text)
-    return TableRequest(files, features, sequence_features, names, options).open()
+    return TableRequest(files, features, sequence_features, names, {**options, "transform": None}).open()
 
 
 def write(

@@ -4,9 +4,9 @@ import errno
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack, cast
+from typing import Any, Unpack, cast, overload
 
 from ._dataset.sample import infer_schema
 from ._dataset.tfds_folder import INFO, find_folder, read_json, read_text
@@ -21,16 +21,16 @@ from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset
 from ._pipeline.recipe import make_recipe
-from ._pipeline.settings import RunSettings, Slices, StreamOptions
+from ._pipeline.settings import ReadOptions, RunSettings, Slices, StreamOptions
 from ._pipeline.sources import Source
 from ._storage.files import File, public
 from ._storage.listing import PathLike
-from ._stream import Stream
+from ._stream import Batch, Columns, Stream
 
 __all__ = ["TFDSStream", "label_names", "source", "stream"]
 
 
-class TFDSStream(Stream):
+class TFDSStream(Stream[Batch]):
     """A `Stream` of nested dicts. `label_names` maps keys such as "objects/label" to the names."""
 
     label_names: dict[str, list[str]]
@@ -83,6 +83,7 @@ def source(
     )
 
 
+@overload
 def stream(
     folder: PathLike,
     split: str = "train",
@@ -90,8 +91,30 @@ def stream(
     select: Iterable[str] | None = None,
     decode_images: bool = True,
     data_dir: PathLike | None = None,
-    **options: Unpack[StreamOptions],
-) -> TFDSStream:
+    transform: Callable[..., Coroutine[Any, Any, Columns]],
+    **options: Unpack[ReadOptions],
+) -> TFDSStream[Columns]: ...
+@overload
+def stream(
+    folder: PathLike,
+    split: str = "train",
+    *,
+    select: Iterable[str] | None = None,
+    decode_images: bool = True,
+    data_dir: PathLike | None = None,
+    transform: Callable[..., Columns] | None = None,
+    **options: Unpack[ReadOptions],
+) -> TFDSStream[Columns]: ...
+def stream(
+    folder: PathLike,
+    split: str = "train",
+    *,
+    select: Iterable[str] | None = None,
+    decode_images: bool = True,
+    data_dir: PathLike | None = None,
+    transform: Callable[..., Any] | None = None,
+    **options: Unpack[ReadOptions],
+) -> TFDSStream[Any]:
     """Stream one split as nested dicts, with the options of `aiotfrec.stream`.
 
     folder: the folder that holds `dataset_info.json`; or else "name[/config][:version]", under
@@ -103,7 +126,8 @@ def stream(
 
     The call reads the metadata before it returns.
     """
-    RunSettings(options)  # A mistake should show before any I/O.
+    given: StreamOptions = {**options, "transform": transform}
+    RunSettings(given)  # A mistake should show before any I/O.
     spec = make_spec(
         folder,
         options.get("compression", "auto"),
@@ -112,7 +136,7 @@ def stream(
         options.get("on_corrupt", "raise"),
     )
     shards = _read_split(spec, split, select, decode_images, data_dir, options.get("subset"))
-    result = TFDSStream._from_recipe(make_recipe(shards, None, None, options), options)
+    result = TFDSStream._from_recipe(make_recipe(shards, None, None, given), given)
     result.label_names = shards.label_names
     return result
 

@@ -24,9 +24,8 @@ class Slices(tuple[slice, ...]):
     """Several slices as the `subset`, for a joined TFDS split. They must be as `Subset` needs them."""
 
 
-class DatasetOptions(TypedDict, total=False):
-    """The options that mean the same in `stream` and in every adapter, each with its type and default."""
-
+# Each option is declared once, with its type and default.
+class _BatchOptions(TypedDict, total=False):
     batch_size: Annotated[int, 32]
     epochs: Annotated[int | None, 1]
     first_epoch: Annotated[int, 0]
@@ -39,19 +38,37 @@ class DatasetOptions(TypedDict, total=False):
     pack: Annotated[Pack | None, None]
     pad_remainder: Annotated[bool, False]
     origin: Annotated[bool, False]
+
+
+class _TransformOption(TypedDict, total=False):
     transform: Annotated[Callable[..., Any] | None, None]
+
+
+class _FileOptions(TypedDict, total=False):
     compression: Annotated[str | None, "auto"]
     on_corrupt: Annotated[Literal["raise", "skip"], "raise"]
     storage_options: Annotated[Mapping[str, Any] | None, None]
     limits: Annotated[Limits | None, Limits()]
 
 
-class StreamOptions(DatasetOptions, total=False):
-    """All options of `stream`. The PyTorch adapter has its own meaning for these last three."""
+class _RankOptions(TypedDict, total=False):
+    """The PyTorch adapter has its own meaning for these."""
 
     shard: Annotated[Shard | None, None]
     indexed: Annotated[bool | None, None]
     state: Annotated[SavedState | None, None]
+
+
+class DatasetOptions(_BatchOptions, _TransformOption, _FileOptions):
+    """The options that mean the same in `stream` and in every adapter."""
+
+
+class StreamOptions(DatasetOptions, _RankOptions):
+    """All options of `stream`."""
+
+
+class ReadOptions(_BatchOptions, _FileOptions, _RankOptions):
+    """All but `transform`, for functions that have none, or whose return type depends on it."""
 
 
 _HINTS = get_type_hints(StreamOptions, include_extras=True)
@@ -67,8 +84,8 @@ def spell_out_options(function: F) -> F:
         )
         for name, hint in _HINTS.items()
     ]
-    parameters = [*list(signature.parameters.values())[:-1], *options]
-    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    own = [parameter for name, parameter in signature.parameters.items() if name not in (*_HINTS, "options")]
+    function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
     return function
 
 
