@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import torch
@@ -119,8 +119,9 @@ class TFRecordLoader(Reader):
         self._resume, self._pass, self._ended, self._open = state, None, False, None
 
     def __getstate__(self) -> dict[str, Any]:
-        resume = self._own_state() if self._pass else self._resume
-        return vars(self) | {"_resume": resume, "_pass": None, "_ended": False, "_open": None}
+        """A copy begins its next pass where this loader would. Only a running stream stays behind."""
+        stopped = self._pass and replace(self._pass, start=self._pass.state_dict(), stream=None)
+        return vars(self) | {"_pass": stopped, "_open": None}
 
     def _facts(self) -> dict[str, Any]:
         facts = super()._facts()
@@ -143,8 +144,10 @@ class TFRecordLoader(Reader):
         return self._next_pass()
 
     def _goes_on(self, last: StreamPass) -> bool:
-        settings = self._arguments.settings()
+        settings = self._for_this_rank().settings()
         if self._ended or settings.epochs is not None:
+            return False
+        if settings.shard != last.arguments.settings().shard:  # A look at a batch, before the ranks began.
             return False
         return settings.steps is None or self._asked in (None, last.first_epoch)
 

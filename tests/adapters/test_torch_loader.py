@@ -166,3 +166,13 @@ def test_bad_arguments_show_at_once(files):
         loader_of(files, state=3)
     with pytest.raises(ValueError, match="epoch"):
         loader_of(files).set_epoch(-1)
+
+
+@pytest.mark.parametrize("options", [{}, KINDS["rows"]])
+@pytest.mark.parametrize("spawned", [False, True])
+def test_a_look_at_a_batch_before_the_ranks_begin_changes_nothing(files, monkeypatch, options, spawned):
+    listed(loader := loader_of(files, **options), 1)
+    if spawned:
+        loader = pickle.loads(pickle.dumps(loader))
+    monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
+    assert listed(loader) == batches(files, batch_size=5, shuffle=True, shard=Shard(1, 2), **options)
