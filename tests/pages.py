@@ -13,6 +13,7 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_FRAMEWORKS = ROOT / "docs/trainers.md"
+NEEDS_HUGGING_FACE = ROOT / "docs/hugging-face.md"
 
 
 def blocks(page):

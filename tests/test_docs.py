@@ -7,7 +7,8 @@ import pytest
 import pages
 from support import python
 
-RUNNABLE = [page for page in pages.PAGES if pages.blocks(page) and page != pages.NEEDS_FRAMEWORKS]
+RUN_IN_INTEGRATION = pages.NEEDS_FRAMEWORKS, pages.NEEDS_HUGGING_FACE
+RUNNABLE = [page for page in pages.PAGES if pages.blocks(page) and page not in RUN_IN_INTEGRATION]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

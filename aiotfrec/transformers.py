@@ -1,0 +1,155 @@
+"""A `transformers.Trainer` that takes a `TFRecordLoader` wherever it takes a data set."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ._errors import missing_extra
+
+try:
+    import torch
+    from accelerate.utils import find_batch_size, gather_object, recursively_apply
+    from transformers import Trainer
+    from transformers.trainer_utils import get_last_checkpoint, has_length
+except ImportError as error:
+    raise missing_extra("aiotfrec.transformers", "Transformers and Accelerate", "transformers") from error
+
+from .torch import TFRecordLoader
+
+__all__ = ["TFRecordTrainer"]
+
+_STATE_FILE = "tfrecord_loader.json"
+
+
+class TFRecordTrainer(Trainer):  # type: ignore[misc]
+    """A `Trainer` whose checkpoints hold the loader's position, and whose evaluation leaves padding out.
+
+    A batch's columns, but for `_mask`, are the model's arguments. Other data sets work as in `Trainer`.
+    """
+
+    _evaluated_rows: int | None = None  # of all ranks; None unless a loader is being evaluated
+    _resumes_from: str | None = None
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as `Trainer` does. A checkpoint resumes at the next batch, without reading those before it."""
+        if resume_from_checkpoint is True:
+            self._resumes_from = get_last_checkpoint(self.args.output_dir)
+        else:
+            self._resumes_from = resume_from_checkpoint or None
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        loader = self.train_dataset
+        if not isinstance(loader, TFRecordLoader):
+            return super().get_train_dataloader()
+        if not has_length(loader) and loader._arguments.settings().epochs is not None:
+            raise ValueError(
+                "the Trainer finds the epoch of a step from len(), which this loader lacks; "
+                "give the loader epochs=None, and the Trainer max_steps"
+            )
+        if self._resumes_from is not None and not self.args.ignore_data_skip:
+            loader.load_state_dict(self._read_states(Path(self._resumes_from, _STATE_FILE)))
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, TFRecordLoader):
+            return dataloader  # Its state has already put it past those batches.
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.train_dataset, TFRecordLoader) and "_mask" in inputs:
+            raise ValueError("the model would learn from padding; use pad_remainder only for evaluation")
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Save the model and, in a checkpoint, the positions of all ranks."""
+        super().save_model(output_dir, *args, **kwargs)
+        # Not in an `on_save` callback: by then the older checkpoints are deleted, and a kill would leave none whole.
+        if self.is_in_train and self.control.should_save and isinstance(self.train_dataset, TFRecordLoader):
+            state = self.train_dataset.state_dict()
+            states = gather_object([state]) if isinstance(state, Mapping) else state
+            if self.args.should_save:
+                saved = {"epoch_layout": self._epoch_layout(), "states": states}
+                Path(output_dir or self.args.output_dir, _STATE_FILE).write_text(json.dumps(saved))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        loader = self.eval_dataset[given] if isinstance(given, str) else given
+        return loader if isinstance(loader, TFRecordLoader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, TFRecordLoader):
+            return test_dataset
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, TFRecordLoader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        if self.args.batch_eval_metrics:
+            raise ValueError(
+                "batch_eval_metrics learns of the last batch only from a DataLoader; "
+                "to save memory, use preprocess_logits_for_metrics or eval_accumulation_steps"
+            )
+        self._evaluated_rows = 0
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            return output._replace(num_samples=self._evaluated_rows)
+        finally:
+            self._evaluated_rows = None
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the model on a batch's real rows, and have the Trainer gather only their results."""
+        if self._evaluated_rows is not None:
+            inputs = dict(inputs)
+            mask = inputs.pop("_mask", None)
+            rows = find_batch_size(inputs) if mask is None else int(mask.sum())
+            counts = self.accelerator.gather(torch.tensor([rows], device=self.args.device))
+            self._evaluated_rows += int(counts.sum())
+            self.gather_function = partial(_gather_rows, self.accelerator.gather, counts)
+            if mask is not None and rows < len(mask):
+                # Padding comes last. A rank with no row still runs the model, where others may wait for it.
+                inputs = recursively_apply(lambda column: column[: max(rows, 1)], inputs)
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self._evaluated_rows is not None:
+            num_items_in_batch = None  # Each rank's loss is weighted by its rows, so it must be its own mean.
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _epoch_layout(self) -> dict[str, int]:
+        """Return the figures from which the Trainer finds the epoch and the batch of a step."""
+        if not has_length(self.train_dataset):
+            return {}  # An endless loader is one epoch.
+        return {
+            "len(loader)": len(self.train_dataset),
+            "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
+        }
+
+    def _read_states(self, path: Path) -> Any:
+        cure = "ignore_data_skip=True resumes at the start of an epoch instead"
+        if not path.exists():
+            raise ValueError(f"{path} is missing, so the position in the data is unknown; {cure}")
+        saved = json.loads(path.read_text())
+        if saved["epoch_layout"] != self._epoch_layout():
+            raise ValueError(
+                f"{path} is for {saved['epoch_layout']}, not {self._epoch_layout()}, "
+                f"so the Trainer would lose or repeat batches; {cure}"
+            )
+        return saved["states"]
+
+
+def _gather_rows(gather: Callable[[Any], Any], counts: Any, results: Any) -> Any:
+    """Gather the first `counts[rank]` rows of each rank's tensors."""
+    places = torch.arange(max(int(counts.max()), 1), device=counts.device)
+    real = (places < counts[:, None]).flatten()
+
+    def gather_one(tensor: Any) -> Any:
+        # All ranks must send one shape, so rows repeat. That also gives each row a copy of its batch's loss.
+        rows = torch.atleast_1d(tensor)
+        return gather(rows[places % len(rows)])[real]
+
+    return recursively_apply(gather_one, results)

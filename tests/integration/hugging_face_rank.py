@@ -1,0 +1,199 @@
+"""One rank of test_hugging_face.py. Imports take most of the time, so one launch runs every case.
+
+It is given the folder of the data and one for its output, and writes what it saw there as `RANK.json`.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from transformers import TrainingArguments
+
+from aiotfrec import FixedLenFeature
+from aiotfrec.torch import TFRecordLoader
+from aiotfrec.transformers import TFRecordTrainer
+
+import pages
+from support import wait_until
+
+DATA, OUTPUT = map(Path, sys.argv[1:])
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+FEATURES = {"labels": FixedLenFeature([], "int64")}  # A record's label is its number.
+
+
+def two_rows(record):
+    return {"labels": np.array([0, 100]) + record["labels"]}
+
+
+def training_loader(kind, **options):
+    """Return a loader of the 12 records, with 3 batches in an epoch."""
+    if kind != "records":
+        steps = None if kind == "endless" else 3
+        options |= dict(flat_map=two_rows, epochs=None, steps=steps, batch_size=8 // RANKS)
+    options.setdefault("batch_size", 4 // RANKS)
+    return TFRecordLoader(DATA / "train-*", FEATURES, shuffle=True, **options)
+
+
+def evaluation_loader(kind):
+    """Return a loader of 9 records. On two ranks, some batches are partly padding and some wholly."""
+    rows = dict(filter=lambda batch: batch["labels"] < 7, steps=3) if kind == "rows" else {}
+    return TFRecordLoader(DATA / "test-*", FEATURES, batch_size=4, pad_remainder=True, **rows)
+
+
+class Model(torch.nn.Module):
+    """Like a language model, it divides its loss by `num_items_in_batch`, which counts all ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor([0.5]))
+        self.seen = []
+
+    def forward(self, labels, **options):
+        assert options.keys() <= {"num_items_in_batch"}
+        self.seen.append(labels.tolist())
+        logits = self.weight * labels
+        loss = (logits - labels - 1).square().sum() / options.get("num_items_in_batch", len(labels))
+        return {"loss": loss, "logits": logits}
+
+    def result(self):
+        return {"batches": self.seen, "weight": self.weight.item()}
+
+
+def accelerate_training(kind, folder, resume=None):
+    accelerator, model = Accelerator(cpu=True), Model()
+    loader = training_loader(kind, gather_state=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    prepared, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    accelerator.register_for_checkpointing(loader)
+    if resume:
+        accelerator.load_state(resume)
+    step = int(resume.name.removeprefix("checkpoint-")) if resume else 0
+    for epoch in range(loader.epoch, 2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            accelerator.backward(prepared(**batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            accelerator.save_state(folder / f"checkpoint-{step}")
+    accelerator.wait_for_everyone()
+    return model.result()
+
+
+def accelerate_evaluation(kind):
+    accelerator, model, labels, logits = Accelerator(cpu=True), Model(), [], []
+    for batch in accelerator.prepare(evaluation_loader(kind)):
+        results = model(batch["labels"])["logits"], batch["labels"], batch["_mask"]
+        all_logits, all_labels, mask = accelerator.gather_for_metrics(results)
+        logits += all_logits[mask].tolist()
+        labels += all_labels[mask].tolist()
+    loss = np.square(np.array(logits) - labels - 1).mean()
+    return {"rows": sorted(zip(labels, logits, strict=True)), "loss": loss}
+
+
+def make_trainer(folder, loader=None, arguments=(), **options):
+    quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True)
+    arguments = dict(num_train_epochs=2, save_steps=1, learning_rate=0.01) | quiet | dict(arguments)
+    return TFRecordTrainer(Model(), TrainingArguments(folder, **arguments), train_dataset=loader, **options)
+
+
+def trainer_training(kind, folder, resume=None, **arguments):
+    trainer = make_trainer(folder, training_loader(kind), arguments)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    trainer.accelerator.wait_for_everyone()
+    return trainer.model.result()
+
+
+def trainer_evaluation(kind):
+    rows = []
+
+    def keep_rows(results):
+        rows[:] = sorted(zip(results.label_ids.tolist(), results.predictions.tolist(), strict=True))
+        return {}
+
+    loader = evaluation_loader(kind)
+    trainer = make_trainer(OUTPUT / "evaluation", eval_dataset={"test": loader}, compute_metrics=keep_rows)
+    predicted = trainer.predict(loader).predictions.tolist()
+    loss = trainer.evaluate()["eval_test_loss"]
+    assert sorted(predicted) == [logit for _, logit in rows]
+    return {"rows": rows, "loss": loss}
+
+
+def whole_and_resumed(train, name, kind, steps=6, **arguments):
+    """Return a run of two epochs, and then one from each of its checkpoints."""
+    folder = OUTPUT / f"{name}-{kind}"
+    checkpoints = [folder / f"checkpoint-{step}" for step in range(1, steps + 1)]
+    whole = train(kind, folder, **arguments)
+    return [whole, *(train(kind, OUTPUT / "resumed", path, **arguments) for path in checkpoints)]
+
+
+def resumed_from_two_ranks():
+    """Finish the epoch that the launch of two ranks began, which runs at the same time."""
+    theirs = OUTPUT.parent / "2/trainer-endless"
+    wait_until((theirs / "checkpoint-2").exists, 100)  # Then the first is whole.
+    return trainer_training("endless", OUTPUT / "shrunk", theirs / "checkpoint-1", max_steps=3)
+
+
+def refusal(action, *arguments):
+    try:
+        action(*arguments)
+    except ValueError as error:
+        return str(error)
+    return "it was accepted"
+
+
+def refusals():
+    folder, checkpoint = OUTPUT / "refused", OUTPUT / "trainer-records/checkpoint-1"
+    without_length = training_loader("records", flat_map=two_rows)
+    by_batch = make_trainer(folder, arguments={"batch_eval_metrics": True})
+    found = {
+        "no length": refusal(make_trainer(folder, without_length, {"max_steps": 2}).train),
+        "padding": refusal(make_trainer(folder, evaluation_loader("records")).train),
+        "batch metrics": refusal(by_batch.evaluate, evaluation_loader("records")),
+        "other length": refusal(
+            make_trainer(folder, training_loader("records", batch_size=1)).train, str(checkpoint)
+        ),
+    }
+    (checkpoint / "tfrecord_loader.json").unlink()
+    return found | {"no state": refusal(trainer_training, "records", folder, checkpoint)}
+
+
+def run_page():
+    """Run the page twice, so that the second time its recipes find their checkpoints."""
+    (folder := OUTPUT / "page").mkdir()
+    with contextlib.chdir(folder):
+        pages.run(pages.NEEDS_HUGGING_FACE, folder)
+        exec("\n".join(pages.blocks(pages.NEEDS_HUGGING_FACE)), {})
+    return sorted(str(path.relative_to(folder)) for path in folder.glob("*-run/*"))
+
+
+def main():
+    gc.freeze()  # Each training collects garbage, and would search all that was imported.
+    seen = {}
+    for kind in ("records", "rows"):
+        seen[f"accelerate {kind}"] = whole_and_resumed(accelerate_training, "accelerate", kind)
+        seen[f"accelerate {kind} evaluation"] = accelerate_evaluation(kind)
+    for kind in ("records", "rows"):
+        seen[f"trainer {kind}"] = whole_and_resumed(trainer_training, "trainer", kind)
+        seen[f"trainer {kind} evaluation"] = trainer_evaluation(kind)
+    # Not from the last step: with any data that has no length, the Trainer would then take one more.
+    seen["trainer endless"] = whole_and_resumed(trainer_training, "trainer", "endless", steps=5, max_steps=6)
+    seen["accumulated"] = whole_and_resumed(
+        trainer_training, "accumulated", "records", steps=4, gradient_accumulation_steps=2
+    )
+    if RANKS == 1:
+        checkpoint = OUTPUT / "trainer-records/checkpoint-4"
+        seen["not skipped"] = trainer_training("records", OUTPUT / "anew", checkpoint, ignore_data_skip=True)
+        seen["refusals"] = refusals()
+        seen["page"] = run_page()
+        seen["from two ranks"] = resumed_from_two_ranks()
+    (OUTPUT / f"{RANK}.json").write_text(json.dumps(seen))
+
+
+main()
