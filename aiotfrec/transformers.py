@@ -6,7 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ._errors import missing_extra
+from ._ragged import Ragged
 
 try:
     import torch
@@ -30,10 +33,11 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
     """
 
     _evaluated_rows: int | None = None  # of all ranks; None unless a loader is being evaluated
+    _is_padded = False  # whether that loader has `pad_remainder`
     _resumes_from: str | None = None
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Train as `Trainer` does. A checkpoint resumes at the next batch, without reading those before it."""
+        """Train as `Trainer` does. A resume goes on at the next batch, without reading those before it."""
         if resume_from_checkpoint is True:
             self._resumes_from = get_last_checkpoint(self.args.output_dir)
         else:
@@ -66,7 +70,7 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the model and, in a checkpoint, the positions of all ranks."""
         super().save_model(output_dir, *args, **kwargs)
-        # Not in an `on_save` callback: by then the older checkpoints are deleted, and a kill would leave none whole.
+        # Not in `on_save`: older checkpoints are deleted by then, so a kill would leave none whole.
         if self.is_in_train and self.control.should_save and isinstance(self.train_dataset, TFRecordLoader):
             state = self.train_dataset.state_dict()
             states = gather_object([state]) if isinstance(state, Mapping) else state
@@ -92,7 +96,7 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
                 "batch_eval_metrics learns of the last batch only from a DataLoader; "
                 "to save memory, use preprocess_logits_for_metrics or eval_accumulation_steps"
             )
-        self._evaluated_rows = 0
+        self._evaluated_rows, self._is_padded = 0, dataloader._arguments.settings().pad_remainder
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
             return output._replace(num_samples=self._evaluated_rows)
@@ -104,13 +108,17 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
         if self._evaluated_rows is not None:
             inputs = dict(inputs)
             mask = inputs.pop("_mask", None)
+            if mask is None and self._is_padded:
+                raise ValueError("the loader's transform must keep `_mask`, or padding would count as rows")
             rows = find_batch_size(inputs) if mask is None else int(mask.sum())
             counts = self.accelerator.gather(torch.tensor([rows], device=self.args.device))
             self._evaluated_rows += int(counts.sum())
             self.gather_function = partial(_gather_rows, self.accelerator.gather, counts)
             if mask is not None and rows < len(mask):
                 # Padding comes last. A rank with no row still runs the model, where others may wait for it.
-                inputs = recursively_apply(lambda column: column[: max(rows, 1)], inputs)
+                inputs = recursively_apply(
+                    lambda column: column[: max(rows, 1)], inputs, test_type=_is_column
+                )
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def compute_loss(
@@ -140,6 +148,10 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
                 f"so the Trainer would lose or repeat batches; {cure}"
             )
         return saved["states"]
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray | Ragged)
 
 
 def _gather_rows(gather: Callable[[Any], Any], counts: Any, results: Any) -> Any:

@@ -35,15 +35,15 @@ def training_loader(kind, **options):
     """Return a loader of the 12 records, with 3 batches in an epoch."""
     if kind != "records":
         steps = None if kind == "endless" else 3
-        options |= dict(flat_map=two_rows, epochs=None, steps=steps, batch_size=8 // RANKS)
+        options |= {"flat_map": two_rows, "epochs": None, "steps": steps, "batch_size": 8 // RANKS}
     options.setdefault("batch_size", 4 // RANKS)
     return TFRecordLoader(DATA / "train-*", FEATURES, shuffle=True, **options)
 
 
-def evaluation_loader(kind):
+def evaluation_loader(kind, **options):
     """Return a loader of 9 records. On two ranks, some batches are partly padding and some wholly."""
-    rows = dict(filter=lambda batch: batch["labels"] < 7, steps=3) if kind == "rows" else {}
-    return TFRecordLoader(DATA / "test-*", FEATURES, batch_size=4, pad_remainder=True, **rows)
+    rows = {"filter": lambda batch: batch["labels"] < 7, "steps": 3} if kind == "rows" else {}
+    return TFRecordLoader(DATA / "test-*", FEATURES, batch_size=4, pad_remainder=True, **rows, **options)
 
 
 class Model(torch.nn.Module):
@@ -98,8 +98,8 @@ def accelerate_evaluation(kind):
 
 
 def make_trainer(folder, loader=None, arguments=(), **options):
-    quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True)
-    arguments = dict(num_train_epochs=2, save_steps=1, learning_rate=0.01) | quiet | dict(arguments)
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    arguments = {"num_train_epochs": 2, "save_steps": 1, "learning_rate": 0.01} | quiet | dict(arguments)
     return TFRecordTrainer(Model(), TrainingArguments(folder, **arguments), train_dataset=loader, **options)
 
 
@@ -152,7 +152,9 @@ def refusals():
     folder, checkpoint = OUTPUT / "refused", OUTPUT / "trainer-records/checkpoint-1"
     without_length = training_loader("records", flat_map=two_rows)
     by_batch = make_trainer(folder, arguments={"batch_eval_metrics": True})
+    without_mask = evaluation_loader("records", transform=lambda batch: {"labels": batch["labels"]})
     found = {
+        "no mask": refusal(make_trainer(folder).evaluate, without_mask),
         "no length": refusal(make_trainer(folder, without_length, {"max_steps": 2}).train),
         "padding": refusal(make_trainer(folder, evaluation_loader("records")).train),
         "batch metrics": refusal(by_batch.evaluate, evaluation_loader("records")),

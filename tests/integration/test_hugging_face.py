@@ -1,4 +1,4 @@
-"""The real Accelerate and `transformers.Trainer`, on one process and on two. hugging_face_rank.py runs them."""
+"""The real Accelerate and `transformers.Trainer`, on one rank and on two; see hugging_face_rank.py."""
 
 import contextlib
 import importlib.util
@@ -37,7 +37,7 @@ def seen(need, tmp_path_factory):
         port = server.getsockname()[1]
     paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     common = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    group = dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    group = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     launches = [(1, {}), *((2, group | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")]
     with contextlib.ExitStack() as stack:
         running = {}
@@ -115,6 +115,7 @@ def test_ignore_data_skip_starts_the_epoch_again(seen):
     [
         ("no length", "epochs=None"),
         ("padding", "pad_remainder only for evaluation"),
+        ("no mask", "must keep `_mask`"),
         ("batch metrics", "eval_accumulation_steps"),
         ("other length", "lose or repeat batches; ignore_data_skip=True"),
         ("no state", "is unknown; ignore_data_skip=True"),
