@@ -38,7 +38,7 @@ test-wheel: dist
 	tests/other-pythons $(PYTHONS)
 
 test-integration: $(VENV)/.test dist
-	tests/integration/on-loopback $(RUN) -m pytest -q --durations 10 tests/integration
+	tests/integration/on-loopback $(RUN) -m pytest -q -n 2 --dist loadfile --durations 10 tests/integration
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -130,7 +130,7 @@ _LAZY = {
     "_tasks.runner": "QueueRunner",
     "_writer": "AsyncTFRecordWriter TFRecordWriter awrite_shards write_shards",
 }
-_ADAPTERS = ("arrow", "inputs", "ray", "tfds", "torch")
+_ADAPTERS = ("arrow", "inputs", "ray", "tfds", "torch", "transformers")
 
 
 def _load(name: str) -> Any:

@@ -90,7 +90,7 @@ class Ragged:
         if isinstance(self.dtype, np.dtype) and self.dtype.kind in "OSU":
             return self
         values, row_splits = (
-            (part if isinstance(part, Ragged) else _as_tensor(part)).to(
+            (part if isinstance(part, Ragged) else as_tensor(part)).to(
                 device=device, non_blocking=non_blocking
             )
             for part in (self.values, self.row_splits)
@@ -221,12 +221,14 @@ def _on_host(array: Any) -> Any:
     return np.asarray(array.cpu() if hasattr(array, "cpu") else array) if hasattr(array, "ndim") else array
 
 
-def _as_tensor(array: Any) -> Any:
+def as_tensor(array: Any) -> Any:
+    """Return a PyTorch tensor, without a copy if PyTorch can use the array's memory."""
     if isinstance(array, np.ndarray) and not (
-        array.flags.writeable and array.dtype.isnative and min(array.strides) >= 0
-    ):  # PyTorch cannot share this memory.
+        array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+    ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return importlib.import_module("torch").as_tensor(array)
+    torch = sys.modules.get("torch") or importlib.import_module("torch")
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.as_tensor(array)
 
 
 def register_pytrees() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._ragged import Ragged
+from .._ragged import Ragged, as_tensor
 
 _MOST_PIPED_BYTES = 1 << 20
 _PIPED_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64} | {
@@ -48,8 +48,7 @@ def _with_tensors(batch: dict[Any, Any], names: list[Any]) -> dict[Any, Any]:
 def to_tensors(value: Any, mapping: type[dict[Any, Any]] = dict) -> Any:
     """Turn numeric arrays into tensors, without a copy if PyTorch can use their memory."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        usable = value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0
-        return torch.from_numpy(value if usable else value.astype(value.dtype.newbyteorder("="), order="C"))
+        return as_tensor(value)
     if type(value) is dict:
         return mapping({name: to_tensors(item, mapping) for name, item in value.items()})
     if type(value) in (list, tuple):
