@@ -9,10 +9,12 @@ STRICT := -std=c11 -Wall -Wextra -Werror
 JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
 PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
+INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q --durations 10
+TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
 
-.PHONY: demo test test-adapters dist test-wheel test-integration lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -37,8 +39,15 @@ endif
 test-wheel: dist
 	tests/other-pythons $(PYTHONS)
 
+# The two halves run side by side. Each has a network of its own, since the servers' ports are fixed.
 test-integration: $(VENV)/.test dist
-	tests/integration/on-loopback $(RUN) -m pytest -q -n 2 --dist loadfile --durations 10 tests/integration
+	$(MAKE) -j2 --output-sync test-trainers test-oracles
+
+test-trainers: $(VENV)/.test $(VENV)/.peers
+	$(INTEGRATION) $(TRAINER_TESTS)
+
+test-oracles: $(VENV)/.test $(VENV)/.peers
+	$(INTEGRATION) $(filter-out $(TRAINER_TESTS),$(wildcard tests/integration/test_*.py))
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
