@@ -10,6 +10,7 @@ JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
 PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
 INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q --durations 10
+MOUNT_TESTS := tests/integration/test_object_mounts.py
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13
@@ -39,15 +40,17 @@ endif
 test-wheel: dist
 	tests/other-pythons $(PYTHONS)
 
-# The two halves run side by side. Each has a network of its own, since the servers' ports are fixed.
+# A mount's daemon fetches more while its reader is held up, so those tests have the machine to themselves.
+# The other two parts run side by side, each in a network of its own, since the servers' ports are fixed.
 test-integration: $(VENV)/.test dist
+	$(INTEGRATION) $(MOUNT_TESTS)
 	$(MAKE) -j2 --output-sync test-trainers test-oracles
 
 test-trainers: $(VENV)/.test $(VENV)/.peers
 	$(INTEGRATION) $(TRAINER_TESTS)
 
 test-oracles: $(VENV)/.test $(VENV)/.peers
-	$(INTEGRATION) $(filter-out $(TRAINER_TESTS),$(wildcard tests/integration/test_*.py))
+	$(INTEGRATION) $(filter-out $(MOUNT_TESTS) $(TRAINER_TESTS),$(wildcard tests/integration/test_*.py))
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
