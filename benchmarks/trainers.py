@@ -95,6 +95,8 @@ def workers(rounds):
     """Two workers against none, and against workers that only hand over batches that are already made."""
     from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+    from aiotfrec._torch.tensors import WorkerBatch
+
     workload = WORKLOADS["mnist"]
 
     def dataset(epochs):
@@ -103,14 +105,14 @@ def workers(rounds):
         )
 
     class ReadyMade(IterableDataset):
-        def __init__(self, epochs):
-            self.epochs = epochs
+        def __init__(self, kind, epochs):
+            self.kind, self.epochs = kind, epochs
 
         def __iter__(self):
             worker = get_worker_info()
             for batch in made[worker.id :: worker.num_workers] * self.epochs:
                 # A tensor that has been sent is already in shared memory, which no fresh batch is.
-                yield {name: column.clone() for name, column in batch.items()}
+                yield self.kind({name: column.clone() for name, column in batch.items()})
 
     def labels(source, count, epochs):
         loader = DataLoader(
@@ -122,7 +124,8 @@ def workers(rounds):
     entries = {
         "aiotfrec, 2 workers": (partial(labels, dataset), 2, 10),
         "aiotfrec, 0 workers": (partial(labels, dataset), 0, 30),
-        "ready-made batches, 2 workers": (partial(labels, ReadyMade), 2, 10),
+        "ready-made, through our pipe, 2 workers": (partial(labels, partial(ReadyMade, WorkerBatch)), 2, 10),
+        "ready-made, as torch sends them, 2 workers": (partial(labels, partial(ReadyMade, dict)), 2, 10),
     }
     race("DataLoader workers, mnist", entries, rounds, digits=2)
 
