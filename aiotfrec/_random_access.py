@@ -16,14 +16,14 @@ from ._features import FeatureMap
 from ._format.decode import PayloadDecoder
 from ._format.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
-from ._io.context import IOContext
+from ._io.context import IOContext, start_job
 from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
 from ._order.subset import Subset
 from ._pipeline.decode import AnyDecoder, decode_records
-from ._pipeline.lone_source import features_of, lone_source, start_source_job, with_options_of
+from ._pipeline.lone_source import lone_source, with_options_of
 from ._pipeline.settings import Settings
 from ._pipeline.sources import Source
 from ._storage.files import File
@@ -39,7 +39,7 @@ class _Server:
     def __init__(self, source: Source, spec: FileSpec, decoder: AnyDecoder | None) -> None:
         self._decoder = decoder
         self.ready: concurrent.futures.Future[BlockTable] = running_future()
-        self.thread = start_source_job(source, spec, self._serve)
+        self.thread = start_job(spec, self._serve, source._list_files)
 
     async def _serve(self, io: IOContext, files: list[File]) -> None:
         self._io, self._loop = io, asyncio.get_running_loop()
@@ -183,7 +183,7 @@ def open_indexed(
     A `Source` may have neither `filter` nor `flat_map`. With a `subset`, numbers count within that.
     """
     source = lone_source(files, "open_indexed", ("filter", "flat_map"))
-    if raw and any(given is not None for given in features_of(source, features, sequence_features)):
+    if raw and any(given is not None for given in source._features(features, sequence_features)):
         raise ValueError("raw=True gives the payloads as they are, so it cannot go with features")
     decoder = PayloadDecoder() if raw else source._decoder(features, sequence_features)
     spec = with_options_of(source, make_spec(source.files, compression, storage_options, limits))

@@ -27,10 +27,8 @@ from ._pipeline.branch import Stages
 from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
 from ._pipeline.lone_source import (
-    features_of,
     has_own_decoder,
     lone_source,
-    start_source_job,
     with_options_of,
 )
 from ._pipeline.plan import Plan
@@ -149,8 +147,8 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         _check_keywords(TFRecordDatasource, options, make_spec)
         source = lone_source(files, "The Ray adapter", ("filter", "flat_map", "subset"))
         spec = with_options_of(source, make_spec(source.files, limits=limits or _TASK_LIMITS, **options))
-        job = partial(_inspect, source, spec, *features_of(source, features, sequence_features))
-        self._recipe, self._files = start_source_job(source, spec, job).result()
+        job = partial(_inspect, source, spec, *source._features(features, sequence_features))
+        self._recipe, self._files = start_job(spec, job, source._list_files).result()
 
     def get_name(self) -> str:
         return "TFRecords"

@@ -151,10 +151,14 @@ def io_thread(
     return LoopThread(run)
 
 
-def start_job(spec: FileSpec, job: Callable[[IOContext, list[File]], Awaitable[T]]) -> LoopThread[T]:
-    """List the files and run `job` on them, on a loop thread. Take its `result()` or `aresult()`."""
+def start_job(
+    spec: FileSpec,
+    job: Callable[[IOContext, list[File]], Awaitable[T]],
+    find: Callable[[IOContext, FileSpec], Awaitable[list[File]]] = list_files,
+) -> LoopThread[T]:
+    """List the files with `find`, and run `job` on them, on a loop thread. Take `result()` or `aresult()`."""
 
     async def main(io: IOContext) -> T:
-        return await job(io, await list_files(io, spec))
+        return await job(io, await find(io, spec))
 
     return io_thread(spec, main).start()

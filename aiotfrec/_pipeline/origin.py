@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._format.engines import Empty
 from .._ragged import object_array
-from .._rows.columns import Empty
 from .._rows.padding import FILE, RECORD
 from .._storage.files import File
 from .._tasks.channel import Channel

@@ -14,6 +14,7 @@ from .._rows.columns import (
     Columns,
     batches_of,
     bytes_before,
+    count_rows,
     flatten,
     join,
     nest,
@@ -158,7 +159,7 @@ class RowMaker:
             if error:
                 draft = draft._replace(stop=int(place[0]), error=error)
                 break
-            counts.append(rows := len(next(iter(columns.values()), ())))
+            counts.append(rows := count_rows(columns))
             size += value_bytes(columns) + 8 * rows * len(columns)
             if index + 1 < len(records) and enough(size):
                 draft = draft._replace(stop=int(place[0]) + 1, error=None)

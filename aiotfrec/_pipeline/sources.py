@@ -42,12 +42,18 @@ class Source:
     def __repr__(self) -> str:
         return f"Source({listed(list(as_patterns(self.files)), public)!r}, weight={self.weight!r})"
 
-    def _decoder(self, features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
-        """Return the decoder, given the stream's features. None means that they are to be inferred."""
-        return decoder_for(
+    def _features(
+        self, features: FeatureMap | None, sequence_features: FeatureMap | None
+    ) -> tuple[FeatureMap | None, FeatureMap | None]:
+        """Return its own features and sequence features, or else the stream's."""
+        return (
             features if self.features is None else self.features,
             sequence_features if self.sequence_features is None else self.sequence_features,
         )
+
+    def _decoder(self, features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
+        """Return the decoder, given the stream's features. None means that they are to be inferred."""
+        return decoder_for(*self._features(features, sequence_features))
 
     async def _list_files(self, io: IOContext, spec: FileSpec) -> list[File]:
         return await list_files(io, spec)

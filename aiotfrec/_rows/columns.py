@@ -1,10 +1,11 @@
 """Rows as a flat dict of columns, and the way from there to batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._format.engines import Empty
 from .._native import backend, kernels
 from .._order.blocks import Ints
 from .._ragged import Array, Ragged, pad, slices, splits_of, unchecked_ragged
@@ -12,7 +13,6 @@ from .._ragged import Array, Ragged, pad, slices, splits_of, unchecked_ragged
 Path: TypeAlias = tuple[Any, ...]  # a column's keys in a nested batch; none for the payloads of `records()`
 Columns: TypeAlias = dict[Path, Any]  # each an array or a `Ragged`
 PadValues: TypeAlias = Mapping[Path, Any]  # of the `Ragged` columns that each batch pads to its longest row
-Empty: TypeAlias = Callable[..., Array]
 
 _SMALL_BYTES = 16 * 1024
 

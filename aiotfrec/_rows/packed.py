@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._format.engines import Empty
 from .._native import backend, kernels
 from .._options import Pack, cuts_rows
 from .._order.blocks import Ints
 from .._order.packing import plan_packing
 from .._ragged import Array, Ragged, splits_of
-from .columns import Columns, Empty, PadValues, Path, join_column, name_of
+from .columns import Columns, PadValues, Path, join_column, name_of
 from .layout import MismatchError
 
 _SUFFIXES = ("", "_segment_ids", "_positions")

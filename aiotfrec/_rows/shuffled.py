@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from .._format.engines import Empty
 from .._order.blocks import Ints
 from .._ragged import Ragged
-from .columns import Columns, Empty, join_column, take
+from .columns import Columns, join_column, take
 
 
 class ShuffledGroup:

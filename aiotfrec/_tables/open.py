@@ -14,11 +14,11 @@ from .._dataset.sample import infer_schema, inferred_decoder, record_bytes
 from .._features import FeatureMap
 from .._format.decode import Decoder
 from .._format.infer import TableInference
-from .._io.context import IOContext
+from .._io.context import IOContext, start_job
 from .._io.spec import FileSpec
 from .._options import MIB
 from .._order.row_state import LONE_SOURCE
-from .._pipeline.lone_source import features_of, has_own_decoder, start_source_job
+from .._pipeline.lone_source import has_own_decoder
 from .._pipeline.recipe import Recipe, make_recipe
 from .._pipeline.row_settings import RowSettings
 from .._pipeline.settings import StreamOptions
@@ -72,8 +72,8 @@ class TableRequest:
         if self._makes_rows or any(map(has_own_decoder, self._active.values())):
             return self._open_converted()
         found = {
-            name: start_source_job(
-                source, self._specs[name], partial(self._inspect, source, self._specs[name])
+            name: start_job(
+                self._specs[name], partial(self._inspect, source, self._specs[name]), source._list_files
             ).result()
             for name, source in self._active.items()
         }
@@ -118,7 +118,7 @@ class TableRequest:
     async def _inspect(self, source: Source, spec: FileSpec, io: IOContext, files: list[File]) -> _Inspected:
         """Return a source's decoder, which is inferred if need be, and its batch size."""
         streamed: Decoder | None = source._decoder(self.features, self.sequence_features)
-        features, sequence_features = features_of(source, self.features, self.sequence_features)
+        features, sequence_features = source._features(self.features, self.sequence_features)
         if inferred := streamed is None:
             features = await infer_schema(io, files, spec.skip, streaming=True, rules=TableInference)
             streamed = await inferred_decoder(io, files, spec.skip) if self._filters else None

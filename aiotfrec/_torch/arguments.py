@@ -1,11 +1,12 @@
 """The arguments of a data set, from which each pass makes a stream for its own rank and epoch."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 from .._dataset.index import count_records
 from .._features import FeatureMap
-from .._io.context import IOContext, io_thread
+from .._io.context import start_job
 from .._pipeline.recipe import Recipe, make_recipe
 from .._pipeline.row_settings import RowSettings
 from .._pipeline.settings import Settings, StreamOptions
@@ -39,11 +40,7 @@ class Arguments:
         """Return the records in the files of a stream that is no row stream. It needs their index."""
         recipe = self._recipe()
         spec = recipe.settings.spec
-
-        async def count(io: IOContext) -> int:
-            return await count_records(io, await recipe.stages.list_files(io, spec), spec.skip)
-
-        return io_thread(spec, count).start().result()
+        return start_job(spec, partial(count_records, skip=spec.skip), recipe.stages.list_files).result()
 
     def _recipe(self) -> Recipe:
         """A recipe is never kept, since its weak references to the functions do not pickle."""
