@@ -109,11 +109,19 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_size = -1, .m_methods = methods};
-
-PyMODINIT_FUNC PyInit_kernels(void) {
+static int set_up(PyObject *module) {
     tfr_crc32c_init();
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddStringConstant(module, "crc_routine", tfr_crc32c_name) < 0) Py_CLEAR(module);
-    return module;
+    return PyModule_AddStringConstant(module, "crc_routine", tfr_crc32c_name);
 }
+
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, (void *)set_up},
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_methods = methods, .m_slots = slots};
+
+PyMODINIT_FUNC PyInit_kernels(void) { return PyModuleDef_Init(&definition); }
