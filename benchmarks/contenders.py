@@ -45,6 +45,14 @@ class Ours:
         asyncio.run(main())
 
 
+class PlainFor(Ours):
+    """Our defaults, under plain `for`."""
+
+    def run(self, variant, epochs, consume):
+        for batch in open_stream(self.workload, self.files, epochs, **self.options):
+            consume(batch["label"])
+
+
 class TfData:
     """Batched before parsing, and prefetched; serial, or interleaving whole batches."""
 

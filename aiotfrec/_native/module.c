@@ -6,6 +6,7 @@
 
 #include "crc32c.h"
 #include "framing.h"
+#include "varint.h"
 
 /* How far into a buffer scan() looks for a first header. */
 #define SEARCH_BYTES (256 * 1024)
@@ -111,6 +112,7 @@ static PyMethodDef methods[] = {
 
 static int set_up(PyObject *module) {
     tfr_crc32c_init();
+    tfr_varint_init();
     return PyModule_AddStringConstant(module, "crc_routine", tfr_crc32c_name);
 }
 

@@ -10,6 +10,7 @@
 #define TFR_TAG_VARINT 0x08                          /* field 1, unpacked */
 #define TFR_TAG_FIXED32 0x0d
 #define TFR_INVALID SIZE_MAX
+#define TFR_FEW_BYTES 12 /* Fewer are read a varint at a time. */
 
 /* Take one length-delimited field with this tag off the front of `rest`. */
 TFR_INLINE bool tfr_take(tfr_span *rest, uint8_t tag, tfr_span *field) {
@@ -66,18 +67,20 @@ static size_t tfr_read_packed(const tfr_slot *slot, tfr_span packed, const uint8
                               size_t count, size_t room) {
     const uint8_t *p = packed.data, *end = p + packed.size;
     uint64_t block[TFR_BLOCK_BYTES];
-    while (end - p >= TFR_BLOCK_BYTES && limit - p >= TFR_BLOCK_BYTES + 8) {
-        size_t n = 0;
-        if (slot->width == 8 && room - count >= TFR_BLOCK_BYTES) {
-            if (!(p = tfr_varint_block(p, out + count * 8, &count))) return TFR_INVALID;
-            continue;
-        }
-        if (!(p = tfr_varint_block(p, (uint8_t *)block, &n)) || n > room - count) return TFR_INVALID;
-        if (slot->width == 8) memcpy(out + count * 8, block, n * 8);
-        else
+    uint8_t last[TFR_BLOCK_BYTES + 8];
+    while (end - p >= TFR_FEW_BYTES) {
+        size_t size = end - p < TFR_BLOCK_BYTES ? (size_t)(end - p) : TFR_BLOCK_BYTES, n = 0;
+        const uint8_t *from = (size_t)(limit - p) >= sizeof last ? p : memcpy(memset(last, 0, sizeof last), p, size);
+        bool in_place = slot->width == 8 && room - count >= TFR_BLOCK_BYTES;
+        size_t used = tfr_varint_block(from, size, in_place ? out + count * 8 : (uint8_t *)block, &n);
+        if (!used || n > room - count) return TFR_INVALID;
+        if (slot->width != 8) {
             for (size_t i = 0; i < n; i++)
                 if (!tfr_store(slot, block[i], out, count + i)) return TFR_INVALID;
-        count += n;
+        } else if (!in_place) {
+            memcpy(out + count * 8, block, n * 8);
+        }
+        p += used, count += n;
     }
     while (p < end)
         if (count == room || !(p = tfr_varint(p, end, limit, block)) || !tfr_store(slot, *block, out, count++))

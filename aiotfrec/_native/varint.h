@@ -52,54 +52,51 @@ TFR_INLINE uint64_t tfr_stops(const uint8_t *p) {
     return ~more;
 }
 
-/* Turn `n` words, each of which starts with a varint of up to 4 bytes, into 64-bit values.
- * It has no branch, and may write up to 7 values too many, so that it becomes vector code. */
-TFR_INLINE void tfr_squeeze_short(const uint32_t *restrict words, size_t n, uint8_t *restrict out) {
-    for (size_t group = 0; group < n; group += 8) {
-#pragma GCC unroll 1
-        for (size_t i = 0; i < 8; i++) {
-            uint32_t word = words[group + i], stops = ~word & 0x80808080u;
-            word &= (stops ^ (stops - 1)) & 0x7f7f7f7fu;
-            word = (word & 0x007f007fu) | (word & 0x7f007f00u) >> 1;
-            uint64_t value = (word & 0x3fffu) | (word & 0x3fff0000u) >> 2;
-            memcpy(out + 8 * (group + i), &value, 8);
-        }
-    }
-}
+/* Build the tables and pick the fastest routine that this processor has. Call it once, like tfr_crc32c_init. */
+void tfr_varint_init(void);
 
-/* Read the varints that end within the block at p, adding their number to *count. The caller
- * has a block and 8 more bytes to load, and room at `out` for a block of 64-bit values. Finding
- * all ends first frees each value from waiting for the one before. NULL if one is too long. */
-TFR_INLINE const uint8_t *tfr_varint_block(const uint8_t *p, uint8_t *out, size_t *count) {
-    uint64_t stops = tfr_stops(p), more = ~stops, value;
-    size_t start = 0, n = 0;
+/* Read a varint of up to 4 bytes at each p[i] for which bit i of `starts` is set, and return their number.
+ * The caller has a block and 8 more bytes to load, and room at `out` for a block of 64-bit values. */
+extern size_t (*tfr_short_varints)(const uint8_t *p, uint64_t starts, uint8_t *out);
+
+/* The fallback, exported so that tests can hold the other against it. */
+size_t tfr_short_varints_plain(const uint8_t *p, uint64_t starts, uint8_t *out);
+
+/* Read the varints that end within p[0:size], which is at most a block, and add their number to *count.
+ * The caller provides as for tfr_short_varints. Finding all ends first frees each value from waiting for
+ * the one before. Returns the bytes used, or 0 if a varint is too long or none ends here. */
+TFR_INLINE size_t tfr_varint_block(const uint8_t *p, size_t size, uint8_t *out, size_t *count) {
+    uint64_t inside = ~0ull >> (TFR_BLOCK_BYTES - size), stops = tfr_stops(p) & inside, more = ~stops & inside;
+    if (!stops) return 0;
+    size_t used = 64 - (size_t)__builtin_clzll(stops);
     if (!(more & more >> 1 & more >> 2 & more >> 3)) {
-        uint32_t words[TFR_BLOCK_BYTES + 8];
-        for (; stops; stops &= stops - 1) {
-            words[n++] = tfr_load32(p + start);
-            start = (size_t)__builtin_ctzll(stops) + 1;
-        }
-        memset(words + n, 0, 8 * sizeof *words);
-        tfr_squeeze_short(words, n, out);
+        *count += tfr_short_varints(p, (stops << 1 | 1) & ~0ull >> (64 - used), out);
+        return used;
     }
-    for (; stops; stops &= stops - 1) {
-        size_t next = (size_t)__builtin_ctzll(stops) + 1;
+    for (size_t start = 0, next; stops; stops &= stops - 1, start = next, out += 8, ++*count) {
+        uint64_t value;
+        next = (size_t)__builtin_ctzll(stops) + 1;
         if (TFR_LIKELY(next - start <= 8)) value = tfr_squeeze(tfr_load64(p + start), next - start);
-        else if (!tfr_varint(p + start, p + next, p + next, &value)) return NULL;
-        memcpy(out + 8 * n++, &value, 8);
-        start = next;
+        else if (!tfr_varint(p + start, p + next, p + next, &value)) return 0;
+        memcpy(out, &value, 8);
     }
-    *count += n;
-    return n ? p + start : NULL;
+    return used;
 }
 
 /* How many varints end in the span. */
 TFR_INLINE size_t tfr_count_varints(tfr_span span) {
-    size_t count = 0, i = 0;
-    for (; span.size - i >= 8; i += 8)
-        count += ((~tfr_load64(span.data + i) & TFR_HIGH_BITS) >> 7) * 0x0101010101010101ull >> 56;
-    for (; i < span.size; i++) count += span.data[i] < 0x80;
-    return count;
+    typedef uint8_t lanes __attribute__((vector_size(16)));
+    size_t more = 0, i = 0;
+    while (span.size - i >= sizeof(lanes)) {
+        lanes sums = {0}, bytes;
+        for (int round = 0; round < 255 && span.size - i >= sizeof bytes; round++, i += sizeof bytes) {
+            memcpy(&bytes, span.data + i, sizeof bytes);
+            sums += bytes >> 7;
+        }
+        for (size_t lane = 0; lane < sizeof sums; lane++) more += sums[lane];
+    }
+    for (; i < span.size; i++) more += span.data[i] >> 7;
+    return span.size - more;
 }
 
 #endif

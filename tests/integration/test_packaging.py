@@ -31,7 +31,7 @@ def test_each_checksum_routine(need, tmp_path, compiler, runner, routine):
         need.program(runner.split()[0]),
         need(os.uname().machine == "x86_64", "an x86-64 host"),
     )
-    sources = [NATIVE / f"{name}.c" for name in ("crc32c", "example", "framing", "resize")]
+    sources = [NATIVE / f"{name}.c" for name in ("crc32c", "example", "framing", "resize", "varint")]
     flags = ["-std=c11", "-O3", "-Wall", "-Wextra", "-Werror", "-static", f"-I{NATIVE}"]
     run(compiler, *flags, *sources, ROOT / "tests/native/check.c", "-o", tmp_path / "check")
     assert run(*runner.split(), tmp_path / "check") == f"{routine}\n"

@@ -30,26 +30,40 @@ static void check_checksums(void) {
     }
 }
 
-static void check_varints(int most_bits) {
+static void check_varints(int most_bits, size_t block_bytes) {
     uint8_t data[TFR_BLOCK_BYTES + 20];
-    uint64_t expected[sizeof data], found[TFR_BLOCK_BYTES];
-    size_t size = 0, whole = 0, count = 0;
+    uint64_t expected[sizeof data], found[TFR_BLOCK_BYTES], starts = 0;
+    size_t size = 0, whole = 0, used = 0, count = 0;
     while (size < TFR_BLOCK_BYTES + 8) {
         uint64_t value = next_random() >> (63 - next_random() % (uint64_t)most_bits);
+        size_t start = size;
         expected[whole] = value;
         for (; value >= 0x80; value >>= 7) data[size++] = (uint8_t)(value | 0x80);
         data[size++] = (uint8_t)value;
-        whole += size <= TFR_BLOCK_BYTES;
+        if (size <= block_bytes) whole++, used = size, starts |= 1ull << start;
     }
-    assert(tfr_varint_block(data, (uint8_t *)found, &count) && count == whole);
-    assert(tfr_count_varints((tfr_span){data, TFR_BLOCK_BYTES}) == whole);
+    assert(tfr_varint_block(data, block_bytes, (uint8_t *)found, &count) == used && count == whole);
+    assert(tfr_count_varints((tfr_span){data, block_bytes}) == whole);
     assert(memcmp(found, expected, 8 * count) == 0);
+    if (most_bits > 28) return;
+    memset(found, 0, sizeof found);
+    assert(tfr_short_varints_plain(data, starts, (uint8_t *)found) == whole);
+    assert(memcmp(found, expected, 8 * whole) == 0);
+}
+
+static void check_a_long_count(void) {
+    static uint8_t data[10000];
+    memset(data, 0x80, sizeof data);
+    data[5000] = data[9999] = 1;
+    assert(tfr_count_varints((tfr_span){data, sizeof data}) == 2);
 }
 
 int main(void) {
     tfr_crc32c_init();
+    tfr_varint_init();
     check_checksums();
-    for (int round = 0; round < 6400; round++) check_varints(1 + round % 64);
+    for (size_t round = 0; round < 64 * 64 * 8; round++) check_varints(1 + round % 64, 1 + round / 64 % 64);
+    check_a_long_count();
     puts(tfr_crc32c_name);
     return 0;
 }

@@ -9,6 +9,7 @@
 #include "framing.h"
 #include "packing.h"
 #include "resize.h"
+#include "varint.h"
 
 #define SLOTS 3
 #define PARAMETERS (1 + 2 * SLOTS)
@@ -190,6 +191,7 @@ static void fuzz_schedule_mix(const uint8_t *parameters, tfr_span input) {
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
     tfr_crc32c_init();
+    tfr_varint_init();
     return 0;
 }
 
