@@ -30,7 +30,7 @@ async def acount(
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
 ) -> int:
-    """`count`, awaited."""
+    """Return the number of records, as `count` does, without blocking the event loop."""
     return await start_job(make_spec(files, compression, storage_options, limits), count_records).aresult()
 
 
@@ -41,7 +41,7 @@ def infer_features(
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
 ) -> Schema:
-    """Work out `.features` and `.sequence_features` from the data, as `stream(files)` does.
+    """Infer a `Schema` from a sample of the data, as `stream(files)` does.
 
     Up to 16 MiB (uncompressed) are read whole; of more, the first records of up to 64 files.
     """
@@ -55,5 +55,5 @@ async def ainfer_features(
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
 ) -> Schema:
-    """`infer_features`, awaited."""
+    """Infer a `Schema`, as `infer_features` does, without blocking the event loop."""
     return await start_job(make_spec(files, compression, storage_options, limits), infer_schema).aresult()

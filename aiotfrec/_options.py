@@ -44,7 +44,7 @@ def compression_name(compression: Any) -> str:
 
 @dataclass(frozen=True)
 class Limits:
-    """What a stream may use. No limit changes the order of the records.
+    """Bounds on a stream's threads, memory, requests and retries. None changes the order of the records.
 
     readers: the most reads in flight. Fast storage uses only a few.
     decoders: threads that decode, and as many again that run a plain `transform`.

@@ -191,7 +191,7 @@ def _add_payloads(file: _OneFile, payloads: list[bytes]) -> None:
 
 
 class AsyncTFRecordWriter:
-    """`TFRecordWriter`, awaited. It checksums, compresses and writes on a thread. Tasks may share it."""
+    """A `TFRecordWriter` that asyncio tasks may share. It checksums, compresses and writes on a thread."""
 
     def __init__(
         self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
@@ -303,7 +303,7 @@ async def awrite_shards(
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """`write_shards`, awaited. `rows` may also be an async iterable."""
+    """Write shards as `write_shards` does, from a coroutine. `rows` may also be an async iterable."""
     destination = destination_of(_path(prefix), storage_options)
     shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, row_count(rows))
     thread = _WritingThread(RowEncoder(public(_path(prefix)), rows), shards.add, destination)

@@ -55,7 +55,7 @@ def write(
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Write each row as an Example, and return the paths. The options are those of `write_shards`.
+    """Write a table's rows as Examples, and return the paths. The options are those of `write_shards`.
 
     `table` is anything with `__arrow_c_stream__`, and is streamed. A null is a missing feature, and floats
     are rounded to float32. Any other type or value that an Example cannot hold is an error that names

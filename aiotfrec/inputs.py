@@ -172,7 +172,7 @@ def shuffle_batch(
     min_after_dequeue: int,
     seed: int | None = None,
 ) -> FIFOQueue[Any]:
-    """Like `batch`, through a `RandomShuffleQueue`."""
+    """Return a queue of batches as `batch` does, with the items shuffled by a `RandomShuffleQueue`."""
     return _batches(RandomShuffleQueue(capacity, min_after_dequeue, seed), producers, coordinator, batch_size)
 
 

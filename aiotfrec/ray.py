@@ -70,7 +70,9 @@ def read_tfrecords(
     limits: Limits | None = None,
     **read_options: Any,
 ) -> Any:
-    """Return a `ray.data.Dataset`. Further keywords, such as `override_num_blocks`, go to `read_datasource`.
+    """Read TFRecord files as a `ray.data.Dataset`.
+
+    Further keywords, such as `override_num_blocks`, go to `read_datasource`.
 
     A scalar feature is a plain column, a fixed shape a tensor column, and whatever varies
     in length a list column, without padding. Each task always yields the same tables, so
