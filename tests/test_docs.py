@@ -4,11 +4,17 @@ import re
 
 import pytest
 
+import aiotfrec
+
 import pages
-from support import python
+from support import ROOT, python
 
 RUN_IN_INTEGRATION = pages.NEEDS_FRAMEWORKS, pages.NEEDS_HUGGING_FACE
 RUNNABLE = [page for page in pages.PAGES if pages.blocks(page) and page not in RUN_IN_INTEGRATION]
+CHANGELOG = ROOT / "CHANGELOG.md"
+
+# A wheel is tested in a copy of the tests and the manual, which lacks the sources and the changelog.
+whole_tree = pytest.mark.skipif(not (ROOT / "aiotfrec").is_dir(), reason="needs a checkout or an sdist")
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
@@ -17,13 +23,19 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     pages.run(page, tmp_path)
 
 
-@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+@whole_tree
+@pytest.mark.parametrize("page", [*pages.PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
         ]
+
+
+@whole_tree
+def test_the_changelog_starts_with_this_version():
+    assert re.findall(r"^## (.*)", CHANGELOG.read_text(), re.M)[0] == aiotfrec.__version__
 
 
 def test_the_public_names_and_signatures():
