@@ -44,7 +44,7 @@ def compression_name(compression: Any) -> str:
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on a stream's threads, memory, requests and retries. None changes the order of the records.
+    """Bounds on a stream's threads, memory, requests and retries. No limit changes the records' order.
 
     readers: the most reads in flight. Fast storage uses only a few.
     decoders: threads that decode, and as many again that run a plain `transform`.
