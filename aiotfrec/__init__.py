@@ -28,6 +28,7 @@ from ._ragged import Ragged
 
 if TYPE_CHECKING:
     from ._dataset_info import acount, ainfer_features, count, infer_features
+    from ._entry import records, stream
     from ._format.encode import encode_example, encode_sequence_example
     from ._format.protos import (
         BytesList,
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from ._parse import decode_images, decode_raw, parse_example, parse_sequence_example, parse_single_example
     from ._pipeline.sources import Mix, Source
     from ._random_access import IndexedRecords, open_indexed
-    from ._stream import Stream, records, stream
+    from ._stream import Stream
     from ._tasks.coordinator import Coordinator
     from ._tasks.queues import FIFOQueue, RandomShuffleQueue
     from ._tasks.runner import QueueRunner
@@ -123,7 +124,8 @@ _LAZY = {
     "_io.metrics": "SourceStats StageStats Stats",
     "_pipeline.sources": "Mix Source",
     "_random_access": "IndexedRecords open_indexed",
-    "_stream": "Stream records stream",
+    "_entry": "records stream",
+    "_stream": "Stream",
     "_dataset_info": "acount ainfer_features count infer_features",
     "_tasks.coordinator": "Coordinator",
     "_tasks.queues": "FIFOQueue RandomShuffleQueue",

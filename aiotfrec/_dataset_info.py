@@ -9,7 +9,7 @@ from ._features import Schema
 from ._io.context import start_job
 from ._io.spec import make_spec
 from ._options import Limits
-from ._storage.listing import Files
+from ._paths import Files
 
 
 def count(

@@ -22,12 +22,12 @@ from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
 from ._order.subset import Subset
+from ._paths import Files
 from ._pipeline.decode import AnyDecoder, decode_records
 from ._pipeline.lone_source import lone_source, with_options_of
 from ._pipeline.settings import Settings
 from ._pipeline.sources import Source
 from ._storage.files import File
-from ._storage.listing import Files
 from ._tasks.notifier import running_future, settled
 
 _CLOSED = "the data set is closed"

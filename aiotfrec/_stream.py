@@ -1,9 +1,9 @@
-"""`stream()`, `records()`, and the object that they return."""
+"""The object that `stream()` and `records()` return."""
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from ._features import FeatureMap
 from ._io.metrics import Metrics, Stats
@@ -13,11 +13,12 @@ from ._pipeline.branch import Stages
 from ._pipeline.decode import AnyDecoder
 from ._pipeline.functions import UserFunction
 from ._pipeline.items import OutputBatch
+from ._pipeline.options import SavedState, StreamOptions
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
 from ._pipeline.recipe import Recipe, make_recipe
 from ._pipeline.row_settings import RowSettings
-from ._pipeline.settings import ReadOptions, SavedState, Settings, StreamOptions, spell_out_options
+from ._pipeline.settings import Settings
 from ._pipeline.sources import Input
 from ._pipeline.transform import Transform
 from ._storage.files import public
@@ -27,10 +28,8 @@ if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a typ
     import typing_extensions
 
     Batch = typing_extensions.TypeVar("Batch", covariant=True, default=Any)
-    Columns = typing_extensions.TypeVar("Columns", default=dict[str, Any])
-    Payloads = typing_extensions.TypeVar("Payloads", default=list[bytes])
 else:
-    Batch, Columns, Payloads = TypeVar("Batch", covariant=True), TypeVar("Columns"), TypeVar("Payloads")
+    Batch = TypeVar("Batch", covariant=True)
 
 
 _USUAL_STAGES = Stages()
@@ -67,6 +66,17 @@ class Stream(Generic[Batch]):
     def _from_recipe(cls, recipe: Recipe, options: StreamOptions) -> Self:
         settings, decoder, stages, functions = recipe
         return cls(settings, decoder, options.get("state"), options.get("transform"), stages, functions)
+
+    @classmethod
+    def _of(
+        cls,
+        files: Input,
+        features: FeatureMap | None,
+        sequence_features: FeatureMap | None,
+        options: StreamOptions,
+        payloads: bool = False,
+    ) -> Self:
+        return cls._from_recipe(make_recipe(files, features, sequence_features, options, payloads), options)
 
     @property
     def epoch(self) -> int | None:
@@ -254,81 +264,3 @@ class Stream(Generic[Batch]):
         await self._thread.astop()
         if self._transform:
             await self._transform.caller.wait_for_cancelled()
-
-
-@overload
-def stream(
-    files: Input,
-    features: FeatureMap | None = None,
-    *,
-    sequence_features: FeatureMap | None = None,
-    transform: Callable[..., Coroutine[Any, Any, Columns]],
-    **options: Unpack[ReadOptions],
-) -> Stream[Columns]: ...
-@overload
-def stream(
-    files: Input,
-    features: FeatureMap | None = None,
-    *,
-    sequence_features: FeatureMap | None = None,
-    transform: Callable[..., Columns] | None = None,
-    **options: Unpack[ReadOptions],
-) -> Stream[Columns]: ...
-@spell_out_options
-def stream(
-    files: Input,
-    features: FeatureMap | None = None,
-    *,
-    sequence_features: FeatureMap | None = None,
-    transform: Callable[..., Any] | None = None,
-    **options: Unpack[ReadOptions],
-) -> Stream[Any]:
-    """Stream the Examples in TFRecord files as batches: dicts of numpy arrays.
-
-    files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Source` or a `Mix`.
-    features, sequence_features: names to features. With neither, they are inferred.
-    epochs: None repeats for ever. A batch spans two epochs only in a row stream, which is one with
-        filter, flat_map, pack or a Mix.
-    first_epoch: the number of the first epoch, which picks its order.
-    steps: stop after this many batches in all, counted across resumes.
-    drop_remainder: leave out each epoch's last batch if it is short.
-    pad_remainder: fill short batches, add a boolean `_mask` to all, and go on with masked ones to `steps`.
-    filter: a pure function from some records, as a batch, to a boolean mask of those to keep.
-    flat_map: a pure function from one record to a dict of columns, or None for no rows. If it has a
-        parameter `rng`, it gets a generator that depends on the seed, the epoch and the record.
-    pack: a `Pack`, to pack rows of tokens to one length.
-    origin: add `_file` and `_record` and, in a mix, `_source`. Packed rows have only `_source`.
-    shuffle: True, or a `Shuffle`.
-    shard: this rank's share, as a `Shard`.
-    indexed: whether to plan with an index of the files. None: only for `shard` or `subset`.
-    subset: a slice of record numbers, in file order.
-    state: continue from a `state_dict()`, or from a list with that of each rank.
-    transform: a function of a batch. A plain one runs on threads, a coroutine function on
-        your loop. If it has a parameter `rng`, it gets a generator that resumes exactly.
-    compression: "auto" (by content, for each file), "none", "gzip" or "zlib".
-    on_corrupt: "raise", or "skip" to log, count and leave out bad records.
-    storage_options: for fsspec.
-    limits: threads, memory, timeouts and retries.
-    """
-    given: StreamOptions = {**options, "transform": transform}
-    return Stream._from_recipe(make_recipe(files, features, sequence_features, given), given)
-
-
-@overload
-def records(
-    files: Input, *, transform: Callable[..., Coroutine[Any, Any, Payloads]], **options: Unpack[ReadOptions]
-) -> Stream[Payloads]: ...
-@overload
-def records(
-    files: Input, *, transform: Callable[..., Payloads] | None = None, **options: Unpack[ReadOptions]
-) -> Stream[Payloads]: ...
-@spell_out_options
-def records(
-    files: Input, *, transform: Callable[..., Any] | None = None, **options: Unpack[ReadOptions]
-) -> Stream[Any]:
-    """Stream payloads of any kind. Each batch is a `list[bytes]`.
-
-    The options are those of `stream`, but for flat_map, pack, pad_remainder and origin, which need columns.
-    """
-    given: StreamOptions = {**options, "transform": transform}
-    return Stream._from_recipe(make_recipe(files, None, None, given, payloads=True), given)

@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 from ._format.frames import frame
 from ._format.rows import RowEncoder, row_count
 from ._options import MIB
+from ._paths import PathLike
 from ._storage.files import public
-from ._storage.listing import PathLike
 from ._storage.outputs import Destination
 from ._storage.record_file import RecordFile, destination_of, writing_compression
 from ._storage.shard_set import ShardSet

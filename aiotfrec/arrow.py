@@ -5,9 +5,9 @@ from typing import Any, Unpack
 
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._pipeline.settings import ReadOptions
+from ._paths import PathLike
+from ._pipeline.options import ReadOptions
 from ._pipeline.sources import Input
-from ._storage.listing import PathLike
 from ._writer import open_shards
 
 try:

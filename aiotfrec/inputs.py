@@ -17,7 +17,8 @@ from ._io.context import IOContext, list_files
 from ._io.spec import FileSpec
 from ._options import Limits, whole_number
 from ._pipeline.branch import Stages
-from ._pipeline.settings import Settings, StreamOptions
+from ._pipeline.options import StreamOptions
+from ._pipeline.settings import Settings
 from ._pipeline.skip import end_epoch_before_error
 from ._ragged import object_array
 from ._storage.files import File, public

@@ -23,6 +23,7 @@ from ._io.records import RecordReaders
 from ._io.spec import FileSpec, make_spec
 from ._options import MIB, Limits
 from ._order.state import fingerprint
+from ._paths import Files
 from ._pipeline.branch import Stages
 from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
@@ -36,7 +37,6 @@ from ._pipeline.settings import Settings
 from ._pipeline.sources import Source
 from ._ragged import Array, Ragged, splits_of
 from ._storage.files import File, public
-from ._storage.listing import Files
 from ._stream import Stream
 from ._tasks.channel import Channel
 

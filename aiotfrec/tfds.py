@@ -10,6 +10,7 @@ from typing import Any, Unpack, cast, overload
 
 from ._dataset.sample import infer_schema
 from ._dataset.tfds_folder import INFO, find_folder, read_json, read_text
+from ._entry import Columns
 from ._errors import logger
 from ._features import FeatureMap
 from ._format.decode import Decoder
@@ -20,12 +21,13 @@ from ._format.tfds_splits import select_split
 from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset
+from ._paths import PathLike
+from ._pipeline.options import ReadOptions, StreamOptions
 from ._pipeline.recipe import make_recipe
-from ._pipeline.settings import ReadOptions, RunSettings, Slices, StreamOptions
+from ._pipeline.settings import RunSettings, Slices
 from ._pipeline.sources import Source
 from ._storage.files import File, public
-from ._storage.listing import PathLike
-from ._stream import Batch, Columns, Stream
+from ._stream import Batch, Stream
 
 __all__ = ["TFDSStream", "label_names", "source", "stream"]
 

@@ -1,6 +1,7 @@
 """The manual must run, and the public names and signatures must be the ones that it lists."""
 
 import re
+import typing
 
 import pytest
 
@@ -42,6 +43,12 @@ def test_the_public_names_and_signatures():
     """Released programs rely on these. Add to docs/api.md; never take from it."""
     modules = "aiotfrec", "aiotfrec.inputs", "aiotfrec.tfds", "aiotfrec.arrow"
     assert pages.listed_api(*modules) == pages.actual_api(*modules)
+
+
+def test_the_pipeline_loads_with_the_first_stream():
+    code = "import sys; from aiotfrec import records, stream; print(*sys.modules)"
+    assert not {"asyncio", "crc32c", "google.protobuf"} & set(python("-c", code).stdout.split())
+    assert typing.get_type_hints(aiotfrec.stream)["return"] == aiotfrec.Stream[typing.Any]
 
 
 def test_importing_brings_no_framework():

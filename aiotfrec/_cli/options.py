@@ -9,7 +9,7 @@ import click
 
 from .._io.spec import FileSpec, make_spec
 from .._options import Limits
-from .._pipeline.settings import StreamOptions
+from .._pipeline.options import StreamOptions
 
 
 def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import os
 import re
 
 from .._format.tfds_layout import Json
+from .._paths import PathLike
 from .._storage.files import public
-from .._storage.listing import PathLike, as_patterns
+from .._storage.listing import as_patterns
 from .._storage.storage import Storage
 
 INFO = "dataset_info.json"

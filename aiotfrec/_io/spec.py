@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._options import Limits, check_type, compression_name
-from .._storage.listing import Files, as_patterns
+from .._paths import Files
+from .._storage.listing import as_patterns
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from .._order.row_state import LONE_SOURCE
 from .branch import Stages
 from .decode import AnyDecoder
 from .functions import UserFunction, WeakFunction, is_async
+from .options import StreamOptions
 from .row_settings import RowSettings, SourceSpec
-from .settings import Settings, StreamOptions
+from .settings import Settings
 from .sources import Input, Mix, Source
 
 _SOURCE_OPTIONS = ("filter", "flat_map", "subset", "compression", "storage_options")

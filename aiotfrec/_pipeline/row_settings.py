@@ -22,7 +22,8 @@ from .._order.state import Position, as_json, check_order
 from .branch import Stages
 from .decode import AnyDecoder
 from .functions import WeakFunction
-from .settings import ROWS_NEED_GROUPS, RunSettings, Settings, StreamOptions
+from .options import StreamOptions
+from .settings import ROWS_NEED_GROUPS, RunSettings, Settings
 from .sources import Source
 
 

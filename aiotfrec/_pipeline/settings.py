@@ -1,92 +1,23 @@
-"""The options of a stream: their one declaration, and their checked form."""
+"""The options of a stream: checked, and with their defaults."""
 
 import difflib
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, cast, get_type_hints
+from typing import Any, Literal, Unpack, cast
 
 import numpy as np
 
 from .._io.spec import make_spec
-from .._options import Limits, Pack, Shard, Shuffle, check_type, whole_number
+from .._options import Pack, Shard, Shuffle, check_type, whole_number
 from .._order.schedule import Schedule
 from .._order.state import Position, State, check_order, own_state
 from .._order.subset import Subset
-from .._storage.listing import Files
-
-F = TypeVar("F", bound=Callable[..., Any])
-SavedState: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # of one rank, or of all
+from .._paths import Files
+from .options import DEFAULTS, SavedState, StreamOptions
 
 ROWS_NEED_GROUPS = "Shuffle.rows needs flat_map or pack; window_bytes sets how far records are shuffled"
 
 
 class Slices(tuple[slice, ...]):
     """Several slices as the `subset`, for a joined TFDS split. They must be as `Subset` needs them."""
-
-
-# Each option is declared once, with its type and default.
-class _BatchOptions(TypedDict, total=False):
-    batch_size: Annotated[int, 32]
-    epochs: Annotated[int | None, 1]
-    first_epoch: Annotated[int, 0]
-    steps: Annotated[int | None, None]
-    drop_remainder: Annotated[bool, False]
-    shuffle: Annotated[bool | Shuffle | None, False]
-    subset: Annotated[slice | None, None]
-    filter: Annotated[Callable[[Any], Any] | None, None]
-    flat_map: Annotated[Callable[..., Any] | None, None]
-    pack: Annotated[Pack | None, None]
-    pad_remainder: Annotated[bool, False]
-    origin: Annotated[bool, False]
-
-
-class _TransformOption(TypedDict, total=False):
-    transform: Annotated[Callable[..., Any] | None, None]
-
-
-class _FileOptions(TypedDict, total=False):
-    compression: Annotated[str | None, "auto"]
-    on_corrupt: Annotated[Literal["raise", "skip"], "raise"]
-    storage_options: Annotated[Mapping[str, Any] | None, None]
-    limits: Annotated[Limits | None, Limits()]
-
-
-class _RankOptions(TypedDict, total=False):
-    """The PyTorch adapter has its own meaning for these."""
-
-    shard: Annotated[Shard | None, None]
-    indexed: Annotated[bool | None, None]
-    state: Annotated[SavedState | None, None]
-
-
-class DatasetOptions(_BatchOptions, _TransformOption, _FileOptions):
-    """The options that mean the same in `stream` and in every adapter."""
-
-
-class StreamOptions(DatasetOptions, _RankOptions):
-    """All options of `stream`."""
-
-
-class ReadOptions(_BatchOptions, _FileOptions, _RankOptions):
-    """All but `transform`, for functions that have none, or whose return type depends on it."""
-
-
-_HINTS = get_type_hints(StreamOptions, include_extras=True)
-_DEFAULTS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
-
-
-def spell_out_options(function: F) -> F:
-    """Have `help` and `inspect.signature` show each of the `StreamOptions` in place of `**options`."""
-    signature = inspect.signature(function)
-    options = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=_DEFAULTS[name], annotation=hint.__origin__
-        )
-        for name, hint in _HINTS.items()
-    ]
-    own = [parameter for name, parameter in signature.parameters.items() if name not in (*_HINTS, "options")]
-    function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
-    return function
 
 
 class RunSettings:
@@ -96,11 +27,11 @@ class RunSettings:
     """
 
     def __init__(self, options: StreamOptions) -> None:
-        for name in options.keys() - _DEFAULTS.keys():
-            guesses = difflib.get_close_matches(name, _DEFAULTS, 1)
-            hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(_DEFAULTS)}"
+        for name in options.keys() - DEFAULTS.keys():
+            guesses = difflib.get_close_matches(name, DEFAULTS, 1)
+            hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(DEFAULTS)}"
             raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
-        given = cast(StreamOptions, _DEFAULTS | options)
+        given = cast(StreamOptions, DEFAULTS | options)
         if not (given["transform"] is None or callable(given["transform"])):
             raise ValueError(f"transform must be a function, not {given['transform']!r}")
         self._given: StreamOptions = {
@@ -168,7 +99,7 @@ class Settings(RunSettings):
 
     def __init__(self, files: Files, options: StreamOptions) -> None:
         super().__init__(options)
-        given = cast(StreamOptions, _DEFAULTS | options)
+        given = cast(StreamOptions, DEFAULTS | options)
         for name in ("filter", "flat_map", "pack"):
             if options.get(name) is not None:
                 raise ValueError(f"{name} is not supported here; use aiotfrec.stream")

@@ -10,8 +10,9 @@ from .._features import FeatureMap
 from .._format.decode import Decoder, decoder_for
 from .._io.context import IOContext, list_files
 from .._io.spec import FileSpec
+from .._paths import Files
 from .._storage.files import File, public
-from .._storage.listing import Files, as_patterns
+from .._storage.listing import as_patterns
 from .._storage.names import listed
 
 

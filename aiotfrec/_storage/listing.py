@@ -8,19 +8,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import unquote
 
 from .._errors import logger
+from .._paths import Files
 from .._tasks.parallel import map_parallel
 from . import audit, names
 from .contents import may_hold_records
 from .files import Entry, File, is_url, public, split_url
 from .globbing import NO_MATCH
 from .storage import Storage
-
-PathLike: TypeAlias = str | bytes | os.PathLike[Any]
-Files: TypeAlias = PathLike | Iterable[PathLike]
 
 _AT_COUNT = re.compile(r"(?P<name>.*)@(?P<total>\d+)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _FILE_URL = re.compile(r"^file://((?i:localhost)(?=/))?")

@@ -19,9 +19,9 @@ from .._io.spec import FileSpec
 from .._options import MIB
 from .._order.row_state import LONE_SOURCE
 from .._pipeline.lone_source import has_own_decoder
+from .._pipeline.options import StreamOptions
 from .._pipeline.recipe import Recipe, make_recipe
 from .._pipeline.row_settings import RowSettings
-from .._pipeline.settings import StreamOptions
 from .._pipeline.sources import Input, Mix, Source
 from .._rows.padding import FILE, SOURCE
 from .._storage.files import File

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .._features import FeatureMap
 from .._options import Shard, whole_number
-from .._pipeline.settings import DatasetOptions, SavedState
+from .._pipeline.options import DatasetOptions, SavedState
 from .._pipeline.sources import Input
 from .board import Board
 from .passes import Pass, Worker

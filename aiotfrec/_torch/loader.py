@@ -10,7 +10,8 @@ import torch.distributed
 
 from .._features import FeatureMap
 from .._options import whole_number
-from .._pipeline.settings import RunSettings, SavedState, Settings
+from .._pipeline.options import SavedState
+from .._pipeline.settings import RunSettings, Settings
 from .._pipeline.sources import Input
 from .passes import StreamPass, Worker
 from .reader import Reader, ReaderOptions, in_process_group

@@ -9,7 +9,8 @@ import torch.distributed
 from .._errors import logger
 from .._features import FeatureMap
 from .._options import Shard
-from .._pipeline.settings import DatasetOptions, SavedState, Settings
+from .._pipeline.options import DatasetOptions, SavedState
+from .._pipeline.settings import Settings
 from .._pipeline.sources import Input, Mix, Source
 from .._storage.files import public
 from .arguments import Arguments

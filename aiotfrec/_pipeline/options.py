@@ -1,0 +1,75 @@
+"""The one declaration of a stream's options. settings.py checks them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_type_hints
+
+from .._options import Limits, Pack, Shard, Shuffle
+
+F = TypeVar("F", bound=Callable[..., Any])
+SavedState: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # of one rank, or of all
+
+
+# Each option is declared once, with its type and default.
+class _BatchOptions(TypedDict, total=False):
+    batch_size: Annotated[int, 32]
+    epochs: Annotated[int | None, 1]
+    first_epoch: Annotated[int, 0]
+    steps: Annotated[int | None, None]
+    drop_remainder: Annotated[bool, False]
+    shuffle: Annotated[bool | Shuffle | None, False]
+    subset: Annotated[slice | None, None]
+    filter: Annotated[Callable[[Any], Any] | None, None]
+    flat_map: Annotated[Callable[..., Any] | None, None]
+    pack: Annotated[Pack | None, None]
+    pad_remainder: Annotated[bool, False]
+    origin: Annotated[bool, False]
+
+
+class _TransformOption(TypedDict, total=False):
+    transform: Annotated[Callable[..., Any] | None, None]
+
+
+class _FileOptions(TypedDict, total=False):
+    compression: Annotated[str | None, "auto"]
+    on_corrupt: Annotated[Literal["raise", "skip"], "raise"]
+    storage_options: Annotated[Mapping[str, Any] | None, None]
+    limits: Annotated[Limits | None, Limits()]
+
+
+class _RankOptions(TypedDict, total=False):
+    """The PyTorch adapter has its own meaning for these."""
+
+    shard: Annotated[Shard | None, None]
+    indexed: Annotated[bool | None, None]
+    state: Annotated[SavedState | None, None]
+
+
+class DatasetOptions(_BatchOptions, _TransformOption, _FileOptions):
+    """The options that mean the same in `stream` and in every adapter."""
+
+
+class StreamOptions(DatasetOptions, _RankOptions):
+    """All options of `stream`."""
+
+
+class ReadOptions(_BatchOptions, _FileOptions, _RankOptions):
+    """All but `transform`, for functions that have none, or whose return type depends on it."""
+
+
+_HINTS = get_type_hints(StreamOptions, include_extras=True)
+DEFAULTS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+
+
+def spell_out_options(function: F) -> F:
+    """Have `help` and `inspect.signature` show each of the `StreamOptions` in place of `**options`."""
+    signature = inspect.signature(function)
+    options = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=hint.__origin__
+        )
+        for name, hint in _HINTS.items()
+    ]
+    own = [parameter for name, parameter in signature.parameters.items() if name not in (*_HINTS, "options")]
+    function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
+    return function
