@@ -83,6 +83,14 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "turbo", .m_size = -1, .m_methods = methods};
+/* The module has no state, and each call has a decompressor of its own. */
+static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
 
-PyMODINIT_FUNC PyInit_turbo(void) { return PyModule_Create(&definition); }
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "turbo", .m_methods = methods, .m_slots = slots};
+
+PyMODINIT_FUNC PyInit_turbo(void) { return PyModuleDef_Init(&definition); }
