@@ -6,6 +6,7 @@ all at once, when it runs. So at whatever moment it is cancelled, no item is on 
 
 import asyncio
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,6 +17,23 @@ from .._options import whole_number
 from .coordinator import current_coordinator
 
 T = TypeVar("T")
+
+if sys.version_info >= (3, 13):
+    from asyncio import QueueShutDown
+else:
+    QueueShutDown = Exception
+
+
+class ShutDownClosedError(QueueClosedError, QueueShutDown):
+    """An enqueue met a queue that was shut down."""
+
+
+class ShutDownOutOfRangeError(OutOfRangeError, QueueShutDown):
+    """A dequeue found too few items in a queue that was shut down."""
+
+
+class ShutDownEmptyError(asyncio.QueueEmpty, QueueShutDown):
+    """`get_nowait` found no item in a queue that was shut down."""
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +62,7 @@ class FIFOQueue(asyncio.Queue[T]):
         self._givers: deque[_Waiter] = deque()
         self._claimed = 0  # by all takers together
         self._reserve = 0  # what a dequeue must leave behind while more can come
-        self._closed = self._givers_cancelled = False
+        self._closed = self._givers_cancelled = self._shut_down = False
         self._error: BaseException | None = None
         self._unfinished = 0
         self._all_done = asyncio.Event()
@@ -71,7 +89,7 @@ class FIFOQueue(asyncio.Queue[T]):
     async def enqueue_many(self, items: Iterable[T]) -> None:
         """Add the items, with no others between them. If cancelled, those already added stay."""
         if self._closed:
-            raise QueueClosedError("the queue is closed")
+            raise self._refusal("the queue is closed")
         items = list(items)
         waiter = _Waiter()
         self._givers.append(waiter)
@@ -79,7 +97,7 @@ class FIFOQueue(asyncio.Queue[T]):
             for item in items:
                 await self._until(waiter, lambda: self._may_give(waiter), QueueClosedError)
                 if self._givers_cancelled:
-                    raise QueueClosedError("the queue was closed, and pending enqueues were cancelled")
+                    raise self._refusal("the queue was closed, and pending enqueues were cancelled")
                 self._add(item)
         finally:
             self._givers.remove(waiter)
@@ -137,14 +155,14 @@ class FIFOQueue(asyncio.Queue[T]):
 
     def put_nowait(self, item: T) -> None:
         if self._closed:
-            raise QueueClosedError("the queue is closed")
+            raise self._refusal("the queue is closed")
         if self.full():
             raise asyncio.QueueFull
         self._add(item)
 
     def get_nowait(self) -> T:
         if self.empty():
-            raise asyncio.QueueEmpty
+            raise ShutDownEmptyError if self._shut_down and not self._items else asyncio.QueueEmpty
         item = self._remove(self._claimed)
         self._wake()
         return item
@@ -162,7 +180,11 @@ class FIFOQueue(asyncio.Queue[T]):
             await self._all_done.wait()
 
     def shutdown(self, immediate: bool = False) -> None:
-        """Close the queue and cancel pending enqueues; if `immediate`, drop its items too."""
+        """Close the queue and cancel pending enqueues; if `immediate`, drop its items too.
+
+        From Python 3.13, what the closed queue then raises is also an `asyncio.QueueShutDown`.
+        """
+        self._shut_down = True
         while immediate and self._items:
             self._items.pop()
             if self._unfinished:
@@ -173,6 +195,12 @@ class FIFOQueue(asyncio.Queue[T]):
         """Close, so that consumers get `error`, if any, where they would get `OutOfRangeError`."""
         self._error = self._error or error
         self.close(cancel_pending_enqueues=True)
+
+    def _refusal(self, problem: str) -> QueueClosedError:
+        return (ShutDownClosedError if self._shut_down else QueueClosedError)(problem)
+
+    def _shortage(self, problem: str) -> OutOfRangeError:
+        return (ShutDownOutOfRangeError if self._shut_down else OutOfRangeError)(problem)
 
     def _ended(self) -> bool:
         return self._closed and (self._givers_cancelled or not self._givers)
@@ -215,7 +243,7 @@ class FIFOQueue(asyncio.Queue[T]):
                 await self._until(waiter, lambda: self._may_take(waiter), OutOfRangeError)
             if len(self._items) < fewest:
                 problem = f"the queue is closed and has {len(self._items)} items, but {count} were requested"
-                raise self._error or OutOfRangeError(problem)
+                raise self._error or self._shortage(problem)
             return [self._remove(0) for _ in range(min(count, len(self._items)))]
         finally:
             self._takers.remove(waiter)

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from collections import Counter
 
 import pytest
@@ -164,6 +165,50 @@ async def test_the_inherited_interface():
     queue.shutdown(immediate=True)
     await queue.join()
     assert [item async for item in queue] == []
+
+
+async def errors_after(end, kind=FIFOQueue):
+    """Return what a waiting put and get raise, and then a new put, get, put_nowait and get_nowait."""
+
+    async def plain(call, *args):
+        call(*args)
+
+    full, empty = kind(1), kind(1)
+    full.put_nowait(1)
+    waiting = [asyncio.create_task(full.put(2)), asyncio.create_task(empty.get())]
+    await settle()
+    end(full), end(empty)
+    later = [empty.put(3), empty.get(), plain(empty.put_nowait, 4), plain(empty.get_nowait)]
+    return await asyncio.gather(*waiting, *later, return_exceptions=True)
+
+
+CLOSED_ERRORS = [QueueClosedError, OutOfRangeError] * 2 + [QueueClosedError, asyncio.QueueEmpty]
+
+
+@pytest.mark.parametrize("immediate", [False, True])
+async def test_shutdown_raises_the_errors_of_a_closed_queue(immediate):
+    errors = await errors_after(lambda queue: queue.shutdown(immediate))
+    assert list(map(isinstance, errors, CLOSED_ERRORS)) == [True] * 6
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="asyncio.Queue has no shutdown")
+@pytest.mark.parametrize("kind", [asyncio.Queue, FIFOQueue, lambda size: RandomShuffleQueue(size, 0)])
+@pytest.mark.parametrize("immediate", [False, True])
+async def test_shutdown_raises_what_asyncio_does(kind, immediate):
+    errors = await errors_after(lambda queue: queue.shutdown(immediate), kind)
+    assert [isinstance(error, asyncio.QueueShutDown) for error in errors] == [True] * 6
+
+
+async def test_close_is_no_shutdown():
+    errors = await errors_after(lambda queue: queue.close(cancel_pending_enqueues=True))
+    assert list(map(type, errors)) == CLOSED_ERRORS
+
+
+async def test_the_items_outlast_a_shutdown_that_is_not_immediate():
+    queue = FIFOQueue(3)
+    await queue.enqueue_many("abc")
+    queue.shutdown()
+    assert [queue.get_nowait(), await queue.get(), *[item async for item in queue]] == ["a", "b", "c"]
 
 
 async def test_get_nowait_does_not_overtake_a_waiter():
