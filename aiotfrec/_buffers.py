@@ -28,7 +28,6 @@ class BufferPool:
         """`turnover_bytes` come back all at once and are soon needed again, as a window's are."""
         self._keep_bytes = _IDLE_BYTES + turnover_bytes
         self._idle: dict[int, list[Array]] = {}
-        self._idle_bytes = 0
         self._lent: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
     def empty(self, shape: int | tuple[int, ...], dtype: Any = np.uint8) -> Array:
@@ -49,34 +48,33 @@ class BufferPool:
         self._lent.clear()
         self._idle.clear()
 
+    def _idle_bytes(self) -> int:
+        """Count anew each time. Without the GIL, a running total would lose updates, and drift for good."""
+        return sum([size * len(kept) for size, kept in self._idle.copy().items()])
+
     def _take(self, size: int) -> Array:
         step = 1 << (size.bit_length() - 5)  # Sixteen sizes for each doubling.
         rounded = -(-size // step) * step
         # Groups of variable-length rows differ in size, so take the best fit up to half as large again.
         for candidate in range(rounded, size + size // 2, step):
             try:
-                memory = self._idle[candidate].pop()
+                return self._idle[candidate].pop()
             except (KeyError, IndexError):
                 continue
-            self._idle_bytes -= candidate
-            return memory
-        if self._idle_bytes + size > _IDLE_BYTES:  # Full of sizes that nobody wants.
+        if self._idle_bytes() + size > _IDLE_BYTES:  # Full of sizes that nobody wants.
             self._free(rounded)
         return np.empty(rounded, np.uint8)
 
     def _free(self, size: int) -> None:
         """Free at least this much, if so much is idle."""
-        for kept in list(self._idle.values()):
+        for kept in self._idle.copy().values():
             with contextlib.suppress(IndexError):
                 while size > 0:
-                    freed = len(kept.pop())
-                    self._idle_bytes -= freed
-                    size -= freed
+                    size -= len(kept.pop())
 
     def _take_back(self, watch: weakref.ref[Array]) -> None:
         entry = self._lent.pop(id(watch), None)
-        if entry and self._idle_bytes + (size := len(entry[1])) <= self._keep_bytes:
-            self._idle_bytes += size
+        if entry and self._idle_bytes() + (size := len(entry[1])) <= self._keep_bytes:
             self._idle.setdefault(size, []).append(entry[1])
 
 

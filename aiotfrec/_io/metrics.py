@@ -56,21 +56,26 @@ class Stats:
 
 
 class Stopwatch:
-    """Adds up the time in which at least one `with` block is open."""
+    """Adds up the time in which at least one `with` block is open. Threads may share it.
+
+    It has no lock, which Ctrl-C could leave held. A race can miscount one wait, but none after it.
+    """
 
     def __init__(self) -> None:
         self._total = self._since = 0.0
-        self._open = 0
+        self._open: list[None] = []  # An item for each block: `+= 1` is not atomic without the GIL.
 
     def __enter__(self) -> None:
         if not self._open:
             self._since = time.perf_counter()
-        self._open += 1
+        self._open += [None]  # Ctrl-C could land after a call of `append`.
 
     def __exit__(self, *_: object) -> None:
-        self._open -= 1
+        del self._open[-1]
         if not self._open:
-            self._total += time.perf_counter() - self._since
+            now = time.perf_counter()
+            since, self._since = self._since, now  # Another thread may also have found no block open.
+            self._total += now - since
 
     @property
     def seconds(self) -> float:
@@ -78,7 +83,7 @@ class Stopwatch:
 
 
 class Metrics:
-    """The live counters behind `Stats`. Each has one thread that writes it; any thread may read them."""
+    """The live counters behind `Stats`. Each number has one thread that writes it; any may read it."""
 
     def __init__(self) -> None:
         self.bytes = self.retries = self.skipped = self.repeated = self.truncated = 0

@@ -1,0 +1,77 @@
+"""What threads share. These tests can fail only where threads really run at once: without the GIL."""
+
+import asyncio
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from aiotfrec._buffers import BufferPool
+from aiotfrec._io.metrics import Stopwatch
+from aiotfrec._tasks.threads import DaemonPool, FanOutExecutor
+
+from support import make_files, python
+
+MIB = 1 << 20
+
+
+def race(function, times):
+    gate = threading.Barrier(4)
+
+    def repeat(_):
+        gate.wait()
+        for _ in range(times):
+            function()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(repeat, range(4)))
+
+
+@pytest.mark.skipif("t" not in sys.abiflags, reason="it needs a free-threaded Python")
+def test_the_gil_stays_off(tmp_path):
+    make_files(tmp_path, [50, 50], compression=["none", "gzip"])
+    code = f"""
+import io, sys, aiotfrec, aiotfrec._cli, PIL.Image
+PIL.Image.new("RGB", (16, 16)).save(jpeg := io.BytesIO(), "JPEG")
+images = aiotfrec.decode_images([jpeg.getvalue()], aiotfrec.ImageFeature())
+rows = sum(len(batch["id"]) for batch in aiotfrec.stream({str(tmp_path)!r}, shuffle=True))
+print(len(images), rows, sys._is_gil_enabled())
+"""
+    assert python("-c", code).stdout == "1 100 False\n"
+
+
+def test_a_pool_keeps_as_much_after_threads_have_raced_for_it():
+    pool = BufferPool()
+    race(lambda: pool.empty(MIB), 20_000)
+    memories = [weakref.ref(array.base.obj) for array in [pool.empty(MIB) for _ in range(64)]]
+    assert sum(memory() is not None for memory in memories) == 32
+
+
+def test_a_stopwatch_stops_and_starts_after_threads_have_raced_for_it():
+    watch = Stopwatch()
+
+    def wait():
+        with watch:
+            pass
+
+    race(wait, 50_000)
+    before = watch.seconds
+    time.sleep(0.01)
+    assert watch.seconds == before
+    with watch:
+        time.sleep(0.02)
+    assert watch.seconds - before > 0.015
+
+
+async def test_a_fan_out_answers_when_all_its_calls_have_returned():
+    pool = DaemonPool("test")
+    try:
+        for _ in range(1000):
+            calls = []
+            await asyncio.wait_for(FanOutExecutor(pool, 4).submit(lambda calls=calls: calls.append(1)), 20)
+            assert len(calls) == 4
+    finally:
+        pool.shutdown()
