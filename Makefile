@@ -12,10 +12,13 @@ SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
 INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q --durations 10
 MOUNT_TESTS := tests/integration/test_object_mounts.py
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
+THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
+	$(addprefix stream/test_,batches freeing interrupts lifecycle))
 FUZZ_SECONDS ?= 60
-PYTHONS ?= python3.11 python3.12 python3.13
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
+FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -24,6 +27,12 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	AIOTFREC_BACKEND=$(if $(CI),native) $(RUN) -m pytest -q -n auto --maxprocesses 4
 	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4
+
+# A short run without the GIL; `test-wheel` makes the whole one. These extensions have file names of their own.
+test-free-threaded:
+	$(FREE_THREADED) -m venv build/free-threaded
+	build/free-threaded/bin/pip install -q --no-compile -e '.[images]' pytest pytest-asyncio pytest-timeout pytest-xdist hypothesis
+	AIOTFREC_BACKEND=native build/free-threaded/bin/python -m pytest -q -n 2 $(THREAD_TESTS)
 
 test-adapters: $(VENV)/.test $(VENV)/.adapters
 	$(RUN) -m pytest -q -n 2 tests/adapters
