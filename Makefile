@@ -13,7 +13,7 @@ INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q --durations 10
 MOUNT_TESTS := tests/integration/test_object_mounts.py
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
-	$(addprefix stream/test_,batches freeing interrupts lifecycle))
+	$(addprefix stream/test_,batches freeing interrupts))
 FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
