@@ -16,3 +16,9 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_backoff(monkeypatch):
     monkeypatch.setattr("aiotfrec._storage.retry._FIRST_DELAY_SECONDS", 1e-4)
+
+
+@pytest.fixture
+def python_reads(monkeypatch):
+    """Have local files read through `os`, where a test can stand in for the storage."""
+    monkeypatch.setattr("aiotfrec._storage.reads.backend", "portable")

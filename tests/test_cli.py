@@ -238,9 +238,9 @@ def test_version_and_a_closed_pipe(tmp_path):
 def test_a_bar_on_a_terminal_and_nothing_left_after_ctrl_c(tmp_path, number):
     (path,) = make_files(tmp_path, [9])
     code = """
-import os, signal, time, aiotfrec._cli
+import signal, time, aiotfrec._cli, aiotfrec._storage.reads
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.preadv = lambda *_: time.sleep(600)
+aiotfrec._storage.reads.FileReader.read = lambda *_: time.sleep(600)
 aiotfrec._cli.main()
 """
     ours, theirs = pty.openpty()

@@ -5,7 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "common.h"
+#include "framing.h"
 
 /* Give up the GIL for work on this many bytes, unless getting it back would cost more than that. */
 TFR_INLINE PyThreadState *tfr_unlock_for(size_t bytes) { return bytes >= 128 * 1024 ? PyEval_SaveThread() : NULL; }
@@ -38,6 +38,10 @@ bool tfr_records_unframe(tfr_records *records);
 /* Copy spans into a list of bytes. Where span i has no data, take fill[i % len(fill)]. */
 PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill);
 
+/* The outcome of a scan, as Python gets it. */
+PyObject *tfr_found_value(const tfr_found *found);
+
+PyObject *tfr_py_read_ranges(PyObject *module, PyObject *args);
 PyObject *tfr_py_compile_schema(PyObject *module, PyObject *args);
 PyObject *tfr_py_decode(PyObject *module, PyObject *args);
 PyObject *tfr_py_frame_rows(PyObject *module, PyObject *args);

@@ -1,5 +1,7 @@
 #include "framing.h"
 
+#include <stdlib.h>
+
 #include "crc32c.h"
 
 TFR_INLINE bool header_is_valid(const uint8_t *header) {
@@ -23,6 +25,21 @@ tfr_status tfr_scan(tfr_span buf, size_t *position, uint64_t max_record_bytes, b
         *position += payload.size + TFR_FRAME_BYTES;
     }
     return TFR_OK;
+}
+
+bool tfr_scan_all(tfr_span buf, uint64_t max_record_bytes, bool check_payloads, tfr_found *found) {
+    while ((found->status = tfr_scan(buf, &found->position, max_record_bytes, check_payloads, found->starts,
+                                     found->capacity, &found->count)) == TFR_FULL) {
+        size_t capacity = 4 * found->capacity + 64;
+        int64_t *grown = realloc(found->starts, capacity * sizeof *grown);
+        if (!grown) return false;
+        found->starts = grown, found->capacity = capacity;
+    }
+    return true;
+}
+
+size_t tfr_first_header(tfr_span buf) {
+    return tfr_find_header((tfr_span){buf.data, buf.size < TFR_SEARCH_BYTES ? buf.size : TFR_SEARCH_BYTES}, 0);
 }
 
 size_t tfr_find_header(tfr_span buf, size_t position) {

@@ -6,6 +6,7 @@
 
 #define TFR_HEADER_BYTES 12
 #define TFR_FRAME_BYTES 16 /* header and footer */
+#define TFR_SEARCH_BYTES (256 * 1024)
 
 typedef enum { TFR_OK, TFR_PARTIAL, TFR_BAD_LENGTH, TFR_BAD_PAYLOAD, TFR_TOO_LARGE, TFR_FULL } tfr_status;
 
@@ -24,6 +25,19 @@ typedef enum { TFR_OK, TFR_PARTIAL, TFR_BAD_LENGTH, TFR_BAD_PAYLOAD, TFR_TOO_LAR
  */
 tfr_status tfr_scan(tfr_span buf, size_t *position, uint64_t max_record_bytes, bool check_payloads,
                     int64_t *starts, size_t capacity, size_t *count);
+
+/* The outcome of scans, in memory from malloc. Start with zeros and a position. */
+typedef struct {
+    int64_t *starts;
+    size_t count, capacity, position;
+    tfr_status status; /* never TFR_FULL */
+} tfr_found;
+
+/* Scan from found->position on, and make room as it is needed. False if memory ran out. */
+bool tfr_scan_all(tfr_span buf, uint64_t max_record_bytes, bool check_payloads, tfr_found *found);
+
+/* Guess where the first record starts, within TFR_SEARCH_BYTES. */
+size_t tfr_first_header(tfr_span buf);
 
 /* Return the first offset from `position` on that holds a header with a matching checksum
  * and a length below 2^40, or buf.size if there is none. */

@@ -19,6 +19,19 @@ def scan(
     Position -1 starts at the first valid header near the front.
     """
 
+def read_ranges(
+    requests: tuple[tuple[int | bytes, memoryview, int], ...],
+    max_record_bytes: int,
+    uncached: bool,
+    seconds: float,
+    /,
+) -> list[tuple[int, tuple[int, int, int, int, int], tuple[bytes, int, int], float]]:
+    """Fill each (descriptor or path, buffer, offset) in turn, but begin no read after `seconds`.
+
+    For each, return the bytes read; then the file's size, mtime_ns, inode, ctime_ns and links; a scan
+    from position -1; and the seconds taken. The first failure raises.
+    """
+
 def fast_verify(
     fd: int, buffer: memoryview, position: int, stop: int, max_record_bytes: int, /
 ) -> tuple[int, int]:

@@ -8,14 +8,16 @@
 #include "framing.h"
 #include "varint.h"
 
-/* How far into a buffer scan() looks for a first header. */
-#define SEARCH_BYTES (256 * 1024)
-
 static bool check_position(Py_buffer *view, Py_ssize_t position, Py_ssize_t lowest) {
     if (position >= lowest && position <= view->len) return true;
     PyBuffer_Release(view);
     PyErr_SetString(PyExc_ValueError, "the position is outside the buffer");
     return false;
+}
+
+PyObject *tfr_found_value(const tfr_found *found) {
+    return Py_BuildValue("y#ni", found->starts ? (const char *)found->starts : "", (Py_ssize_t)(found->count * 8),
+                         (Py_ssize_t)found->position, (int)found->status);
 }
 
 static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -26,19 +28,14 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*nKp", &view, &start, &max_record_bytes, &check_payloads) ||
         !check_position(&view, start, -1))
         return NULL;
-    tfr_span span = tfr_span_of(&view), front = {span.data, span.size < SEARCH_BYTES ? span.size : SEARCH_BYTES};
+    tfr_span span = tfr_span_of(&view);
     PyThreadState *state = tfr_unlock_for(span.size - (size_t)(start < 0 ? 0 : start));
-    size_t position = start < 0 ? tfr_find_header(front, 0) : (size_t)start, count = 0, capacity = 1024;
-    int64_t *starts = NULL, *grown;
-    tfr_status status = TFR_FULL;
-    while (status == TFR_FULL && (grown = realloc(starts, (capacity *= 4) * sizeof *starts)))
-        status = tfr_scan(span, &position, max_record_bytes, check_payloads, starts = grown, capacity, &count);
+    tfr_found found = {.position = start < 0 ? tfr_first_header(span) : (size_t)start};
+    bool good = tfr_scan_all(span, max_record_bytes, check_payloads, &found);
     tfr_relock(state);
     PyBuffer_Release(&view);
-    PyObject *result = status == TFR_FULL ? PyErr_NoMemory()
-                                          : Py_BuildValue("y#ni", (const char *)starts, (Py_ssize_t)(count * 8),
-                                                          (Py_ssize_t)position, (int)status);
-    free(starts);
+    PyObject *result = good ? tfr_found_value(&found) : PyErr_NoMemory();
+    free(found.starts);
     return result;
 }
 
@@ -96,6 +93,7 @@ static PyObject *payloads(PyObject *Py_UNUSED(module), PyObject *source) {
 
 static PyMethodDef methods[] = {
     {"scan", scan, METH_VARARGS, NULL},
+    {"read_ranges", tfr_py_read_ranges, METH_VARARGS, NULL},
     {"fast_verify", fast_verify, METH_VARARGS, NULL},
     {"find_header", find_header, METH_VARARGS, NULL},
     {"payloads", payloads, METH_O, NULL},

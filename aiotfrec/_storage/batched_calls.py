@@ -29,27 +29,21 @@ def on_thread(pool: DaemonPool, function: Callable[..., T], *args: Any) -> Await
     return result
 
 
-def call_serially(
-    pool: DaemonPool, function: Callable[..., T], calls: Calls, patience_seconds: float
-) -> Awaitable[tuple[list[T], float]]:
-    """Make the calls on one thread, but leave the rest once they have been slow for long.
+def call_serially(function: Callable[..., T], calls: Calls, patience_seconds: float) -> tuple[list[T], float]:
+    """Make the calls on this thread, but leave the rest once they have been slow for long.
 
     Return their results and the seconds taken.
     """
-
-    def work() -> tuple[list[T], float]:
-        results, times, slow_seconds = [], [], 0.0
-        first = time.perf_counter()
-        for arguments in calls:
-            start = time.perf_counter()
-            results.append(function(*arguments))
-            times.append(time.perf_counter() - start)
-            slow_seconds = slow_seconds + times[-1] if times[-1] > 0.001 else 0.0
-            if slow_seconds > patience_seconds or start - first > 0.5:
-                break
-        return results, _total(times)
-
-    return on_thread(pool, work)
+    results, times, slow_seconds = [], [], 0.0
+    first = time.perf_counter()
+    for arguments in calls:
+        start = time.perf_counter()
+        results.append(function(*arguments))
+        times.append(time.perf_counter() - start)
+        slow_seconds = slow_seconds + times[-1] if times[-1] > 0.001 else 0.0
+        if slow_seconds > patience_seconds or start - first > 0.5:
+            break
+    return results, _total(times)
 
 
 async def call_in_parallel(

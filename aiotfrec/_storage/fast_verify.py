@@ -10,7 +10,7 @@ from .._native import backend, kernels
 from .._options import MIB
 from .descriptors import open_for_reading
 from .files import File
-from .local import check_unchanged
+from .reads import check_unchanged, status_of
 
 _BUFFER_BYTES = MIB
 
@@ -51,7 +51,7 @@ def fast_verify(file: File, start: int, stop: int, max_record_bytes: int) -> Ver
             if reason != Stop.PARTIAL or size <= len(buffer) or position + size > file.size:
                 break
             buffer = np.empty(size, np.uint8).data
-        check_unchanged(file, os.fstat(fd))
+        check_unchanged(file, status_of(fd))
         return VerifiedRange(start, position, records)
     finally:
         os.close(fd)

@@ -142,6 +142,7 @@ def test_indexing_checks_headers_only(files):
     ],
     ids=["large", "a small first", "mixed", "then small", "small"],
 )
+@pytest.mark.usefixtures("python_reads")
 def test_large_records_are_hopped_over(tmp_path, monkeypatch, sizes, share):
     (path,) = aiotfrec.write_shards(tmp_path / "data", map(bytes, sizes), 1, index=True)
     written, sizes_read, preadv = Path(f"{path}.aioidx").read_bytes(), [], os.preadv
@@ -164,6 +165,7 @@ def test_hopping_overlooks_no_bad_header(tmp_path, harm):
         count(path, limits=Limits(max_record_bytes=1 << 20 if harm == "limit" else 1 << 30))
 
 
+@pytest.mark.usefixtures("python_reads")
 def test_a_small_file_costs_one_read_and_no_cache_entry(tmp_path, cache, monkeypatch):
     paths, calls, preadv = make_files(tmp_path, [10] * 150, padding=10_000), [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *call: calls.append(call[2]) or preadv(*call))

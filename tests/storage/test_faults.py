@@ -26,7 +26,7 @@ from support import (
     write,
 )
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = pytest.mark.usefixtures("no_backoff", "python_reads")
 PREADV = os.preadv
 SMALL = Limits(buffer_bytes=1 << 16)
 

@@ -29,7 +29,7 @@ from support import (
     write,
 )
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = pytest.mark.usefixtures("no_backoff", "python_reads")
 KIB, MIB = 1 << 10, 1 << 20
 LIMITS = Limits(buffer_bytes=2 * MIB)
 ALL = list(range(900))

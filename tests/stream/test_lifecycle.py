@@ -221,6 +221,7 @@ def test_exit_with_a_running_stream_is_silent(files):
     assert ["is on its portable back end" in line for line in lines] == [True] * 3 * (backend == "portable")
 
 
+@pytest.mark.usefixtures("python_reads")
 def test_a_stuck_read_does_not_hold_up_closing(files, monkeypatch):
     before, stuck, release, real = baseline(), threading.Event(), threading.Event(), os.preadv
     inodes_before, inodes_after = [], []

@@ -19,6 +19,7 @@ def slowed(function):
 
 @pytest.mark.parametrize("cause", ["storage", "decoding", "transform", "consumer"])
 @pytest.mark.parametrize("compression", ["none", "gzip"])
+@pytest.mark.usefixtures("python_reads")
 def test_the_bottleneck_is_named(tmp_path, monkeypatch, cause, compression):
     paths = make_files(tmp_path, [10] * 30, padding=400, compression=compression)
     if cause == "storage":
