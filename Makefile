@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
-KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c packing.c resize.c varint.c)
+KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c packing.c permute.c resize.c varint.c)
 STRICT := -std=c11 -Wall -Wextra -Werror
 JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
 PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"

@@ -75,6 +75,8 @@ class Framer:
         if self.fault:
             self.rest.append(data[position:])
         elif position < len(data):
+            if ahead and ahead[2] == Stop.BAD_PAYLOAD and not self._check_payloads:
+                ahead = None
             self._scan(data, position, chunks, ahead if ahead and ahead[0][0] == position else None)
         return chunks
 

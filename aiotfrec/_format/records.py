@@ -94,7 +94,8 @@ class RecordRefs:
         else:
             starts = [piece.starts if isinstance(piece, Chunk) else _ONE_HOLE for piece in pieces]
             is_chunk = np.array([part is not _ONE_HOLE for part in starts], bool)
-            refs = np.concatenate([_ONE_HOLE[:0], *starts])
+            # `np.concatenate` would give up the GIL for each part.
+            refs = np.frombuffer(bytearray().join([part.data for part in starts]), np.int64)
             refs += np.repeat((is_chunk.cumsum() - 1 << 32) * is_chunk, list(map(len, starts)) or 0)
         buffers, paths = [chunk.data for chunk in chunks], [chunk.path for chunk in chunks]
         return cls(chunks, buffers, paths, refs, len(chunks) < len(pieces))

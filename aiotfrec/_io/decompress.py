@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from .._format.frames import Buffer
+from .._format.frames import Buffer, scan_ahead
 from .._format.inflate import MAX_RATIO, Inflater
 from .._format.sniff import detect_compression
 from .._storage.files import File
@@ -142,19 +142,25 @@ class DecompressedStream:
             if inflater is None or inflater.needs_input:
                 if (stored := await self._next_stored()) is None:
                     break
-                pieces = [stored.data]
+                pieces = [stored]
                 if inflater:
                     inflater.feed(stored.data)
             if inflater:
-                pieces = await self._io.workers.inflate.submit(inflater.inflate, size)
+                most = self._io.limits.max_record_bytes
+                pieces = await self._io.workers.inflate.submit(_inflate_and_scan, inflater, size, most)
             for piece in pieces:
-                piece, to_skip = piece[to_skip:], max(to_skip - len(piece), 0)
-                if piece:
-                    self._queued_bytes += len(piece)
-                    budget.charge(len(piece))
-                    await outbox.put(Buffer(piece))
+                if to_skip:
+                    piece, to_skip = Buffer(piece.data[to_skip:]), max(to_skip - len(piece.data), 0)
+                if piece.data:
+                    self._queued_bytes += len(piece.data)
+                    budget.charge(len(piece.data))
+                    await outbox.put(piece)
         if inflater:
             inflater.finish()
             self.problem = inflater.problem or (
                 f"the file ends before byte {self._start}" if to_skip else None
             )
+
+
+def _inflate_and_scan(inflater: Inflater, max_bytes: int, max_record_bytes: int) -> list[Buffer]:
+    return [scan_ahead(piece, max_record_bytes) for piece in inflater.inflate(max_bytes)]

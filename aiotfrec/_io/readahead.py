@@ -12,6 +12,7 @@ from .._storage.files import File
 from .context import IOContext
 
 _BATCH_BYTES = 8 * MIB  # An executor call costs about 100 µs, so small reads are batched, up to this.
+_BATCH_SECONDS = 0.004  # Reads that are made in turn wait for more company only while it takes no longer.
 _MIN_CHARGE_BYTES = 32 * KIB  # Tiny files cost more than their size.
 _FILES_OPENED_AHEAD = 16
 _TARGET_BYTES_PER_SECOND = 4e9  # Times the latency, this is how far ahead to read.
@@ -130,13 +131,14 @@ class ReadAhead:
             return
         size = self.read_bytes
         # On fast storage, reading further ahead would only push the data out of the processor's cache.
-        wanted = max(
-            (self._width + max(limits.decoders, 2)) * size, int(storage.latency * _TARGET_BYTES_PER_SECOND)
-        )
+        near = self._width * size + max(limits.decoders, 2) * max(size, _BATCH_BYTES * storage.fast)
+        wanted = max(near, int(storage.latency * _TARGET_BYTES_PER_SECOND))
         allowed = min(wanted, self._memory.read_ahead_bytes(self._width))
-        most_bytes = max(size, min(_BATCH_BYTES, allowed // 4))
         # A batch waits for room for all of it, or batches would shrink to single reads, and stay so.
-        room = most_bytes if fan_out > 1 else size
+        room = most_bytes = max(size, min(_BATCH_BYTES, allowed // 4))
+        if fan_out == 1:
+            quick_bytes = min(size, MIB) * _BATCH_SECONDS / (storage.latency or 1) * storage.fast
+            room = max(size, min(most_bytes, int(quick_bytes)))
         while self._memory.reads.used + room <= allowed and self._in_flight + fan_out <= limits.readers:
             extent = self._neediest()
             if extent is None or self._tasks.should_stop():

@@ -1,6 +1,7 @@
 """Reading the verified records of files."""
 
 import copy
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -122,7 +123,7 @@ class RecordReader:
         if isinstance(piece, CorruptRange):
             self.last_corrupt = piece
         elif limit is not None and piece.end > limit:
-            count = int(piece.starts.searchsorted(limit - piece.base))
+            count = bisect_left(piece.starts.data, limit - piece.base)  # `searchsorted` gives up the GIL.
             if count < (total := len(piece.starts)):
                 self._ready.appendleft(piece.part(count, total))
                 piece = piece.part(0, count)
@@ -179,7 +180,7 @@ class RecordReader:
         for piece in pieces:
             if isinstance(piece, Chunk):
                 self._needs_valid_record = False
-                if self._compact and (piece.end - piece.offset) * 16 < len(piece.data) * 15:
+                if self._compact and (piece.end - piece.offset) * 8 < len(piece.data) * 7:
                     piece = piece.compact()
             self._ready.append(piece)
 

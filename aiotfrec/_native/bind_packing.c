@@ -1,6 +1,7 @@
-/* The binding of the packing and mixing kernels. */
+/* The binding of the packing, permuting and mixing kernels. */
 #include "binding.h"
 #include "packing.h"
+#include "permute.h"
 
 static size_t count_of(const Py_buffer *view) { return (size_t)view->len / 8; }
 
@@ -84,6 +85,22 @@ PyObject *tfr_py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *result = finish(valid ? Py_NewRef(Py_None) : NULL, views, held);
     PyMem_Free(views);
     return finish(result, &rows, 1);
+}
+
+PyObject *tfr_py_permute(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { OUT, VALUES, VIEWS };
+    Py_buffer v[VIEWS] = {0};
+    unsigned long long seed;
+    if (!PyArg_ParseTuple(args, "Kw*|y*", &seed, &v[OUT], &v[VALUES])) return NULL;
+    if (v[VALUES].obj && v[VALUES].len != v[OUT].len) return finish(NULL, v, VIEWS);
+    uint64_t *out = v[OUT].buf;
+    const uint64_t *values = v[VALUES].buf;
+    size_t count = count_of(&v[OUT]);
+    PyThreadState *state = tfr_unlock_for(128 * count);
+    bool done = tfr_permutation(seed, out, count);
+    for (size_t i = 0; done && values && i < count; i++) out[i] = values[out[i]];
+    tfr_relock(state);
+    return finish(done ? Py_NewRef(Py_None) : PyErr_NoMemory(), v, VIEWS);
 }
 
 PyObject *tfr_py_schedule_mix(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -8,7 +8,7 @@
 #include "framing.h"
 
 /* Give up the GIL for work on this many bytes, unless getting it back would cost more than that. */
-TFR_INLINE PyThreadState *tfr_unlock_for(size_t bytes) { return bytes >= 128 * 1024 ? PyEval_SaveThread() : NULL; }
+TFR_INLINE PyThreadState *tfr_unlock_for(size_t bytes) { return bytes >= 512 * 1024 ? PyEval_SaveThread() : NULL; }
 
 TFR_INLINE void tfr_relock(PyThreadState *state) {
     if (state) PyEval_RestoreThread(state);
@@ -48,6 +48,7 @@ PyObject *tfr_py_frame_rows(PyObject *module, PyObject *args);
 PyObject *tfr_py_best_fit(PyObject *module, PyObject *args);
 PyObject *tfr_py_fill_packed(PyObject *module, PyObject *args);
 PyObject *tfr_py_gather(PyObject *module, PyObject *args);
+PyObject *tfr_py_permute(PyObject *module, PyObject *args);
 PyObject *tfr_py_schedule_mix(PyObject *module, PyObject *args);
 PyObject *tfr_py_resize(PyObject *module, PyObject *args);
 PyObject *tfr_frame_error(void);

@@ -91,6 +91,9 @@ def fill_packed(
 def gather(arrays: tuple[NDArray[Any], ...], length: int, rows: NDArray[Any], /) -> None:
     """Copy some int64 `rows` of columns of `length` rows. `arrays` has each column, and then its output."""
 
+def permute(seed: int, out: NDArray[Any], values: NDArray[Any] = ..., /) -> None:
+    """Fill `out` with the int64 values, or with the numbers from 0, in the order of `hashing.permutation`."""
+
 def schedule_mix(weights: NDArray[Any], lags: NDArray[Any], picks: NDArray[Any], /) -> None:
     """Fill in the source of each row, and bring `lags` up to date. All are int64."""
 

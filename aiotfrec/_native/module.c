@@ -103,6 +103,7 @@ static PyMethodDef methods[] = {
     {"best_fit", tfr_py_best_fit, METH_VARARGS, NULL},
     {"fill_packed", tfr_py_fill_packed, METH_VARARGS, NULL},
     {"gather", tfr_py_gather, METH_VARARGS, NULL},
+    {"permute", tfr_py_permute, METH_VARARGS, NULL},
     {"schedule_mix", tfr_py_schedule_mix, METH_VARARGS, NULL},
     {"resize", tfr_py_resize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

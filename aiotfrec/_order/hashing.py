@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._native import backend, kernels
+
 _MASK = (1 << 64) - 1
 _GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's finalizer
@@ -50,6 +52,25 @@ def uniforms(seed: int, columns: Sequence[NDArray[np.int64]], count: int) -> NDA
 
 def permutation(count: int, seed: int) -> NDArray[np.int64]:
     """Order `range(count)` by a hash of each number."""
+    if backend != "native":
+        return _sorted_by_hash(count, seed)
+    kernels.permute(seed, order := np.empty(count, np.int64))
+    return order
+
+
+def permuted(values: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
+    """Return `values[permutation(len(values), seed)]`, in little memory, since a window can have millions."""
+    if backend == "native":
+        kernels.permute(seed, out := np.empty_like(values), values)
+        return out
+    out = _sorted_by_hash(len(values), seed)
+    for start in range(0, len(out), _HASHED_AT_ONCE):
+        part = out[start : start + _HASHED_AT_ONCE]
+        part[:] = values[part]
+    return out
+
+
+def _sorted_by_hash(count: int, seed: int) -> NDArray[np.int64]:
     hashes: NDArray[Any] = np.arange(count, dtype=np.uint64)
     # With the number in the low bits no two are equal, so every sort gives the same result.
     low = np.uint64((1 << count.bit_length()) - 1)

@@ -198,7 +198,10 @@ class _EpochSender:
         else:
             wanted = slice(window.rows.start, window.rows.stop)
             refs = await shuffled_window(io, blocks.pieces, keep, window.seed, wanted)
-            records = window_item(io, epoch, refs, blocks.files, record_bytes, self._advance(refs), lease)
+            first = self._row == self._share.start
+            records = window_item(
+                io, epoch, refs, blocks.files, record_bytes, self._advance(refs), lease, first
+            )
         if refs.holes:
             io.metrics.skipped += int((refs.refs == HOLE).sum())
         await send(self._outbox, records)

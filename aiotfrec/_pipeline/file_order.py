@@ -140,9 +140,8 @@ async def _send_windows(
         position = check_window(position, count, str(lost[0].error()) if lost else None)
         seed = window_seed(shuffle, position.epoch, rank, position.window)
         refs = await shuffled_window(io, chunks, None, seed, slice(position.rows, None))
-        return window_item(
-            io, position.epoch, refs, files, size / (count or 1), partial(_after_rows, position), lease
-        )
+        after, first = partial(_after_rows, position), position.window == 0
+        return window_item(io, position.epoch, refs, files, size / (count or 1), after, lease, first)
 
     while active:
         await send(outbox, await next_window(start))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._errors import out_of_memory
 from .._format.records import Chunk, CorruptRange, RecordRefs
 from .._io.context import IOContext
-from .._order.hashing import permutation
+from .._order.hashing import permuted
 from .._order.state import Position
 from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
@@ -22,7 +22,6 @@ from .settings import Settings
 T = TypeVar("T")
 
 _OPENED_AT_ONCE = 32  # So that their reads can be batched.
-_GATHER_ROWS = 1 << 16
 
 
 def epoch_starts(settings: Settings, start: Position) -> Iterator[Position]:
@@ -59,11 +58,7 @@ async def shuffled_window(
 
     def permute() -> RecordRefs:
         records = RecordRefs.of(pieces) if keep is None else RecordRefs.of(pieces)[keep]
-        order = permutation(len(records), seed)[wanted]
-        for start in range(0, len(order), _GATHER_ROWS):  # In place, since a window can have millions.
-            part = order[start : start + _GATHER_ROWS]
-            part[:] = records.refs[part]
-        return records.with_refs(order)
+        return records.with_refs(permuted(records.refs, seed)[wanted])
 
     try:
         return await io.workers.decode.submit(permute)
@@ -79,7 +74,12 @@ def window_item(
     record_bytes: float,
     position_after: Callable[[int], RecordPosition],
     lease: Lease,
+    first: bool,
 ) -> RecordBatch:
-    """However small it is, a window takes half of the budget: one drains while the next fills."""
-    lease.grow(max(-(-io.memory.records.limit // 2) - lease.amount, 0))
+    """However small it is, an epoch's `first` window takes half of the budget, or many epochs would be held.
+
+    A short last one takes only its size: it drains too soon for the next to be filled meanwhile.
+    """
+    if first:
+        lease.grow(max(-(-io.memory.records.limit // 2) - lease.amount, 0))
     return RecordBatch(epoch, refs, files, record_bytes, position_after, lease, is_window=True)

@@ -4,11 +4,12 @@ import json
 import shutil
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import aiotfrec
 from aiotfrec import Mix, Pack, Shard, Shuffle, Source
-from aiotfrec._order.hashing import key, permutation
+from aiotfrec._order.hashing import _sorted_by_hash, key, permutation, permuted
 
 from support import ID, ROOT, batches, flat, head_and_state, ids
 
@@ -40,6 +41,15 @@ def saved():
 def test_the_hash():
     assert key(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from seed 0
     assert permutation(10, key(1, 2, 3)).tolist() == [1, 8, 3, 9, 4, 5, 0, 2, 7, 6]
+
+
+@pytest.mark.parametrize("count", [*range(20), 255, 256, 257, 4096, 100_003, 1 << 20])
+def test_both_back_ends_permute_alike(count):
+    values = np.arange(count) * 3 - 7
+    for seed in (0, key(count), (1 << 64) - 1):
+        expected = _sorted_by_hash(count, seed)
+        assert np.array_equal(permutation(count, seed), expected)
+        assert np.array_equal(permuted(values, seed), values[expected])
 
 
 @pytest.mark.parametrize("name", CASES)

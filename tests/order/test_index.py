@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import logging
 import math
 import os
@@ -234,3 +235,11 @@ def test_random_access_reports_bad_records(tmp_path):
         assert data.take([0])["id"].tolist() == [0]
     with pytest.raises(FileNotFoundError), open_indexed(tmp_path / "missing"):
         pass
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_counting_goes_past_a_damaged_payload(tmp_path, compress):
+    data = bytearray(framed(*map(example, range(50))))
+    data[offset_of(20) + 14] ^= 1
+    (tmp_path / "data").write_bytes(compress(data))
+    assert count(tmp_path / "data") == 50
