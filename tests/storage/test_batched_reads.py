@@ -15,7 +15,7 @@ from aiotfrec._tasks.threads import FanOutExecutor
 
 from support import ID, baseline, flat, ids, is_back_to, make_files, settle, until_error, wait_until
 
-pytestmark = pytest.mark.usefixtures("no_backoff")
+pytestmark = pytest.mark.usefixtures("no_backoff", "python_reads")
 FILES = 100
 
 
