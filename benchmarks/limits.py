@@ -1,4 +1,4 @@
-"""The edges: unusual shapes of data, memory, planning at scale, and the time to start."""
+"""The edges: a trainer's share of the time, the GIL, unusual shapes of data, memory, planning, start-up."""
 
 import argparse
 import compileall
@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+from steps import gil, steps
 
 import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Limits, Shuffle, TensorFeature, VarLenFeature
@@ -51,10 +52,10 @@ def tenfold(rng):
 FIVE = {f"feature_{n}": FixedLenFeature([], "int64") for n in (3, 100, 250, 498)} | LABEL
 SHAPES = {
     "mnist, batches of 256": (MNIST, 20),
-    "batches of 1": (replace(MNIST, batch_size=1), 1),
+    "batches of 1": (WORKLOADS["batches-of-1"], 1),
     "batches of 8,192": (replace(MNIST, batch_size=8192), 20),
     "ten times the data": (replace(MNIST, name="mnist-x10", rows=tenfold), 2),
-    "10,000 files of 6 records": (replace(MNIST, name="mnist-tiny", shards=10_000), 1),
+    "10,000 files of 6 records": (WORKLOADS["mnist-tiny"], 1),
     "tabular": (WORKLOADS["tabular"], 5),
     "keys in a new order in each record": (Workload("reordered", reordered, 1024, TABULAR), 30),
     "5 of 500 features": (Workload("wide", wide, 1024, FIVE), 20),
@@ -71,21 +72,6 @@ def shapes():
         )[1]
         size = epochs * sum(map(os.path.getsize, files))
         print_row(title, f"{run.records / run.seconds:,.0f}", f"{size / run.seconds / 1e6:,.0f}")
-
-    print_header("A consumer that holds the GIL for", "Share of the time that it works")
-    for seconds in (0.001, 0.01):
-
-        def spin(_, seconds=seconds):
-            end = time.thread_time() + seconds
-            while time.thread_time() < end:
-                pass
-
-        epochs = round(0.01 / seconds)
-        steps = epochs * -(-60_000 // MNIST.batch_size)
-        took = median_seconds(
-            lambda epochs=epochs, spin=spin: Ours(MNIST, MNIST.files()).run("", epochs, spin), 1
-        )
-        print_row(f"{seconds * 1e3:.0f} ms a batch", f"{steps * seconds / took:.0%}")
 
 
 def in_fresh_process(function, *arguments):
@@ -227,7 +213,14 @@ def start_up():
 
 
 if __name__ == "__main__":
-    parts = {"shapes": shapes, "memory": memory, "planning": planning, "start": start_up}
+    parts = {
+        "steps": steps,
+        "gil": gil,
+        "shapes": shapes,
+        "memory": memory,
+        "planning": planning,
+        "start": start_up,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for part in parser.parse_args().parts:

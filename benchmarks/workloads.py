@@ -122,6 +122,8 @@ WORKLOADS = {
         Workload("blobs", blobs, 64, BLOBS),
         Workload("mnist-gzip", mnist, 256, MNIST, compression="gzip"),
         Workload("mnist-shuffled", mnist, 256, MNIST, shuffled=True, data="mnist"),
+        Workload("batches-of-1", mnist, 1, MNIST, data="mnist"),
+        Workload("mnist-tiny", mnist, 256, MNIST, shards=10_000),
         Workload("sequences", sequences, 32, LABEL, FRAMES),
         Workload("jpeg", photographs, 32, {"image": ImageFeature((224, 224))} | LABEL),
         Workload("jpeg-center-crop", photographs, 32, {"image": CENTER_CROP} | LABEL, data="jpeg"),

@@ -47,6 +47,7 @@ class PayloadDecoder:
     """The decoder of `records()`: one column, which is the batch."""
 
     slow = draws = False
+    fields = ()
     pad_values: Mapping[str, Any] = {}
 
     def decode(

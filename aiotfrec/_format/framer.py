@@ -11,9 +11,10 @@ from .sniff import not_a_tfrecord
 
 BAD_LENGTH = "the checksum of the record's length does not match"
 BAD_PAYLOAD = "the checksum of the record's data does not match"
+_NO_FRAME = np.empty(0, np.uint8)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Bounds:
     """The limits on a record's claimed length in one file: the file's end, and `max_record_bytes`."""
 
@@ -55,7 +56,7 @@ class Framer:
         self.fault: CorruptRange | None = None
         self.rest: list[memoryview] = []
         self._header = b""  # the start of a straddling record, until its length is known
-        self._frame = np.empty(0, np.uint8)  # then room for all of it
+        self._frame = _NO_FRAME  # then room for all of it
         self._filled = 0
 
     def feed(self, data: memoryview, ahead: Scan | None = None) -> list[Chunk | CorruptRange]:
@@ -70,7 +71,7 @@ class Framer:
             self._append(piece)
             position += len(piece)
             if self._filled == len(self._frame):
-                whole, self._frame = self._frame.data, np.empty(0, np.uint8)
+                whole, self._frame = self._frame.data, _NO_FRAME
                 self._scan(whole, 0, chunks)
         if self.fault:
             self.rest.append(data[position:])

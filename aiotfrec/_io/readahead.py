@@ -53,11 +53,8 @@ class _Read:
     file: File
     offset: int
     size: int
+    charge: int  # against the budget
     result: asyncio.Future[Buffer | Exception]
-
-    @property
-    def charge(self) -> int:
-        return max(self.size, _MIN_CHARGE_BYTES)
 
 
 class ReadAhead:
@@ -70,7 +67,7 @@ class ReadAhead:
     def __init__(self, io: IOContext, width: int) -> None:
         self._storage, self._memory, self._limits, self._tasks = io.storage, io.memory, io.limits, io.tasks
         self._waiting = io.metrics.waits["read"]
-        self._width, self._turn = width, io.read_turn
+        self._width, self._turn, self._loop = width, io.read_turn, asyncio.get_running_loop()
         # Both are ordered sets of the ranges that have bytes left to request.
         self._upcoming: OrderedDict[ReadRange, None] = OrderedDict()
         self._current: dict[ReadRange, None] = {}
@@ -121,7 +118,7 @@ class ReadAhead:
     def _fill_soon(self) -> None:
         if not self._fill_is_due:
             self._fill_is_due = True
-            asyncio.get_running_loop().call_soon(self._fill)
+            self._loop.call_soon(self._fill)
 
     def _fill(self) -> None:
         self._fill_is_due = False
@@ -191,7 +188,8 @@ class ReadAhead:
     def _request(self, extent: ReadRange, size: int) -> _Read:
         left = extent.stop - extent.position
         size = left if left <= size + size // 4 else size  # Leave no sliver.
-        read = _Read(extent.file, extent.position, size, asyncio.get_running_loop().create_future())
+        charge = max(size, _MIN_CHARGE_BYTES)
+        read = _Read(extent.file, extent.position, size, charge, self._loop.create_future())
         extent.position += size
         extent.reads.append(read)
         self._memory.reads.charge(read.charge)

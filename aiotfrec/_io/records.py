@@ -173,7 +173,7 @@ class RecordReader:
                 return self._read_again(piece)
             self._accept([piece])
         fatal = framer.fatal if isinstance(framer, ResyncingParser) else None
-        if fatal or data is None:
+        if fatal or data is None or (isinstance(framer, Framer) and framer.offset == bounds.end):
             self._end(fatal)
 
     def _accept(self, pieces: list[Chunk | CorruptRange]) -> None:

@@ -1,6 +1,8 @@
 """The batch stage: it cuts decoded columns into batches, and knows where each one ends."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +119,7 @@ class _Batcher:
     def _cut(
         self, columns: list[Any], rows: list[int], positions: PositionMap, places: list[int], epoch: int
     ) -> Iterator[OutputBatch]:
-        """Yield a batch between each two neighbours in `rows`. `places` has the same boundaries."""
+        """Give a batch between each two neighbours in `rows`. `places` has the same boundaries."""
         settings = self._settings
         cuts = list(map(slice, rows, rows[1:]))
         if settings.steps is not None:
@@ -126,24 +128,23 @@ class _Batcher:
             values = self._decoder.batches(columns, cuts, self._io.memory.arrays.empty)
         except MemoryError as error:
             raise out_of_memory(error, positions.files(places[0], places[-1])) from None
-        for value, cut, start, stop in zip(values, cuts, places, places[1:], strict=False):
-            count = cut.stop - cut.start
-            if settings.drop_remainder and count < settings.batch_size:
-                value = self._filled([column[cut] for column in columns], count)
-            self._records += count
-            self._step += 1
-            yield OutputBatch(
-                value, BatchPosition(positions, start, stop, epoch, self._step - 1, self._records)
-            )
+        steps = range(self._step, self._step + len(cuts))
+        records = [self._records + cut.stop - rows[0] for cut in cuts]
+        self._step, self._records = steps.stop, records[-1] if records else self._records
+        ends = map(BatchPosition, repeat(positions), places, places[1:], repeat(epoch), steps, records)
+        whole = map(partial(self._filled, columns), values, cuts) if settings.drop_remainder else values
+        return map(OutputBatch, whole, ends)  # With tiny batches, a loop here would be most of the work.
 
-    def _filled(self, columns: list[Any], count: int) -> Any:
+    def _filled(self, columns: list[Any], batch: Any, cut: slice) -> Any:
         """Repeat the rows of a short batch until it has its full size."""
-        size = self._settings.batch_size
+        size, count = self._settings.batch_size, cut.stop - cut.start
+        if count == size:
+            return batch
         if not count:
             last = f"; the last was {self._last_failure}" if self._last_failure else ""
             raise DataLossError(
                 f"all {size} records of a batch were skipped, and drop_remainder needs its shape{last}"
             )
         self._io.metrics.repeated += size - count
-        repeated = [concatenate([column] * -(-size // count)) for column in columns]
+        repeated = [concatenate([column[cut]] * -(-size // count)) for column in columns]
         return self._decoder.batches(repeated, [slice(0, size)])[0]

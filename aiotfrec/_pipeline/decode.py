@@ -34,7 +34,9 @@ from .positions import Excerpt, PositionMap
 
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 
-_MAX_TASK_BATCHES, _MAX_TASK_RECORDS = 256, 16384  # A slow decoder gets one batch, or 64 records.
+_MAX_TASK_RECORDS, _SLOW_TASK_RECORDS = 16384, 64  # where records are not cut into batches
+# A batch has a view of each column, which no allowance counts. So a task with many columns has fewer batches.
+_MAX_TASK_VIEWS, _WIDE_TASK_BATCHES = 4096, 256
 
 
 async def submit_decodes(
@@ -168,9 +170,12 @@ class _DecoderPool:
     def __init__(self, io: IOContext, decoder: AnyDecoder, batched: bool, identify: bool, seed: int) -> None:
         self._memory, self._decoder, self._batched, self._seed = io.memory, decoder, batched, seed
         self._identify = identify or bool(decoder.draws)
-        self._max_batches = (_MAX_TASK_BATCHES if batched else _MAX_TASK_RECORDS) // (
-            _MAX_TASK_BATCHES if decoder.slow else 1
-        )
+        if decoder.slow:
+            self._max_batches = 1 if batched else _SLOW_TASK_RECORDS
+        elif batched:
+            self._max_batches = max(_MAX_TASK_VIEWS // max(len(decoder.fields), 4), _WIDE_TASK_BATCHES)
+        else:
+            self._max_batches = _MAX_TASK_RECORDS
         # protobuf holds the GIL: a second thread would add no speed, only a second heap to fault in.
         self._threads = io.workers.decode if backend == "native" or decoder.slow else io.workers.serial
         self._row_bytes = math.inf  # decoded. Until it has been measured, a task is one batch.

@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from . import names
 from .files import File, public
@@ -20,6 +20,7 @@ _SHARD = re.compile(
 )
 _COPY_SUFFIX = re.compile(r"(~|\.tmp|\.bak|\.tempstate\d*)$")
 _TFDS_SHARD = re.compile(r"\w+-(?P<split>[\w-]+)\.tfrecord-\d+-of-\d+")
+_Paths: TypeAlias = dict[str, re.Match[str] | None]  # of data files, each with its parts if it is a shard
 
 
 class _ShardSet(NamedTuple):
@@ -45,17 +46,17 @@ class Duplicate(NamedTuple):
         )
 
 
-def _data_paths(files: Iterable[File]) -> list[str]:
-    return list(dict.fromkeys(file.path for file in files if file.size or names.is_data(file.name)))
+def _parse(files: Iterable[File]) -> _Paths:
+    paths = (file.path for file in files if file.size or names.is_data(file.name))
+    return {path: _SHARD.fullmatch(path) for path in paths}
 
 
-def _sets(files: Iterable[File]) -> dict[_ShardSet, list[str]]:
+def _sets(paths: _Paths) -> dict[_ShardSet, list[str]]:
     """Return the numbers in each set of shards, as they are spelt."""
-    sets: dict[_ShardSet, list[str]] = defaultdict(list)
-    for path in _data_paths(files):
-        if match := _SHARD.fullmatch(path):
-            sets[_ShardSet(match["stem"], match["total"], match["suffix"])].append(match["number"])
-    return sets
+    sets: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for match in filter(None, paths.values()):
+        sets[match.group("stem", "total", "suffix")].append(match["number"])
+    return {_ShardSet(*shared): numbers for shared, numbers in sets.items()}
 
 
 def _gaps(shards: _ShardSet, spelt: list[str]) -> list[str]:
@@ -68,7 +69,7 @@ def _gaps(shards: _ShardSet, spelt: list[str]) -> list[str]:
 
 def missing_shards(files: Iterable[File]) -> list[str]:
     """Return the paths that are missing from the sets of shards that these files belong to."""
-    return [path for shards, numbers in _sets(files).items() for path in _gaps(shards, numbers)]
+    return [path for shards, numbers in _sets(_parse(files)).items() for path in _gaps(shards, numbers)]
 
 
 async def absent_shards(storage: Storage, sibling: File, paths: list[str]) -> list[str]:
@@ -81,15 +82,19 @@ async def absent_shards(storage: Storage, sibling: File, paths: list[str]) -> li
 
 def duplicates(files: Sequence[File]) -> list[Duplicate]:
     """Find sets of shards that share a stem, and files that differ only in a suffix such as ".gz"."""
+    paths = _parse(files)
+    return _duplicates(paths, _sets(paths))
 
+
+def _duplicates(paths: _Paths, sets: Iterable[_ShardSet]) -> list[Duplicate]:
     def bare(text: str) -> str:
         return names.split_suffix(_COPY_SUFFIX.sub("", text))[0]
 
     versions: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for shards in _sets(files):
+    for shards in sets:
         versions[bare(shards.stem.rstrip("-_.")), bare(shards.suffix)].append(str(shards))
-    for path in _data_paths(files):
-        if not _SHARD.fullmatch(path):
+    for path, shard in paths.items():
+        if not shard:
             versions[(bare(path),)].append(path)
     return [Duplicate(found) for found in versions.values() if len(found) > 1]
 
@@ -112,12 +117,13 @@ async def tfds_splits(storage: Storage, files: Sequence[File], at_least: int = 1
 
 async def warnings(storage: Storage, files: list[File], listed: Mapping[str, list[File]]) -> list[str]:
     """Word what is amiss with `files`. `listed` has those that each folder or glob gave."""
-    found = list(map(str, duplicates(files)))
+    paths = _parse(files)
+    sets = _sets(paths)
+    found = list(map(str, _duplicates(paths, sets)))
     if len(found) > 1:  # A folder of twins has one for each file.
         found = [f"{found[0]}. The same goes for {len(found) - 1} more"]
-    sets = _sets(files)
     for pattern, matches in listed.items():
-        own = [shards for shards in _sets(matches) if shards in sets]
+        own = [shards for shards in _sets({f.path: paths.get(f.path) for f in matches}) if shards in sets]
         if missing := [path for shards in own for path in _gaps(shards, sets.pop(shards))]:
             found.append(f"{public(pattern)} lacks {len(missing)} of its shards: {names.listed(missing)}")
         for folder, splits in (await tfds_splits(storage, matches, at_least=2)).items():

@@ -20,7 +20,7 @@ class ChangedError(Exception):
     """The file is no longer the one that was listed."""
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # Never changed; `frozen` would make it five times as dear.
 class File:
     """One version of a file or folder, as it was when it was listed."""
 

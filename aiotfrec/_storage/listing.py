@@ -76,16 +76,16 @@ def as_patterns(files: Files) -> Patterns:
 def _refuse_sources(files: Any, items: list[Any]) -> None:
     """`Source` and `Mix` are built on this module, so it knows them by name."""
 
-    def is_source(value: Any) -> bool:
+    def is_source(cls: type) -> bool:
         return any(
             kind.__name__ in ("Source", "Mix") and kind.__module__.startswith("aiotfrec.")
-            for kind in type(value).__mro__
+            for kind in cls.__mro__
         )
 
-    if is_source(files):
+    if is_source(type(files)):
         cure = "source.files for each of its sources" if hasattr(files, "sources") else "source.files"
         raise ValueError(f"only files will do here, not a {type(files).__name__}; pass {cure}")
-    if any(map(is_source, files.values() if isinstance(files, Mapping) else items)):
+    if any(map(is_source, set(map(type, files.values() if isinstance(files, Mapping) else items)))):
         raise ValueError(
             f"files is a {type(files).__name__} that holds a Source or a Mix; to mix by weight, pass "
             "aiotfrec.Mix({name: source}), and to read files one after another, list each source.files"
