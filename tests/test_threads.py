@@ -4,16 +4,19 @@ import asyncio
 import sys
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from aiotfrec import Limits, Shuffle, records
 from aiotfrec._buffers import BufferPool
 from aiotfrec._io.metrics import Stopwatch
 from aiotfrec._tasks.threads import DaemonPool, FanOutExecutor
 
-from support import make_files, python
+from support import make_files, python, write
 
 MIB = 1 << 20
 
@@ -75,3 +78,18 @@ async def test_a_fan_out_answers_when_all_its_calls_have_returned():
             assert len(calls) == 4
     finally:
         pool.shutdown()
+
+
+def test_idle_threads_keep_no_window_alive(tmp_path):
+    path, sizes = write(tmp_path / "data", [b""] * 500_000), []
+    options = {"shuffle": Shuffle(window_bytes=2 * MIB), "limits": Limits(buffer_bytes=MIB)}
+    arrays = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    tracemalloc.start()
+    try:
+        for step, _ in enumerate(records(path, batch_size=1000, **options)):
+            if step in (60, 190, 320, 450):  # The middle of each window.
+                traces = tracemalloc.take_snapshot().filter_traces(arrays).traces
+                sizes.append(sum(trace.size for trace in traces))
+    finally:
+        tracemalloc.stop()
+    assert max(sizes) < sizes[0] + MIB

@@ -10,6 +10,7 @@ from .._errors import DecodeError
 from .._features import ImageFeature, VarLenFeature, dtype_name
 from . import protos
 from .fields import KIND_DTYPES, Field, Layout
+from .wire import parse_all
 
 PARSE_ERRORS = (ProtobufError, UnicodeDecodeError)  # The second is the pure-Python protobuf's.
 USE_RECORDS = "to read payloads of any kind, use aiotfrec.records()"
@@ -18,17 +19,16 @@ _LISTED_NAMES = 40
 
 
 def parse(record: bytes, fields: Sequence[Field], read_lists: bool) -> Any:
-    """Return the record as a SequenceExample; without `read_lists`, its context alone.
+    """Return the record as a SequenceExample; without `read_lists`, its context alone. Floats are bits.
 
     Like TensorFlow and the C decoder, overlook damage inside features that nobody asked for.
     """
     try:
-        if read_lists:
-            return protos.SequenceExample.FromString(record)
-        return protos.SequenceExample(context=protos.Example.FromString(record).features)
+        (message,) = parse_all(protos.ExactSequenceExample if read_lists else protos.ExactExample, [record])
+        return message if read_lists else protos.ExactSequenceExample(context=message.features)
     except PARSE_ERRORS:
         pass
-    message = protos.SequenceExample()
+    message = protos.ExactSequenceExample()
     try:
         envelope = protos.Envelope.FromString(record)
         maps = (envelope.features, envelope.feature_lists if read_lists else ())

@@ -16,6 +16,7 @@ from .fallback import PARSE_ERRORS
 from .fields import Field, Layout
 from .padded import Batching
 from .records import RecordRefs, payload_views
+from .wire import parse_all
 
 _GROUP_BYTES, _GROUP_RECORDS = 1024 * KIB, 64
 
@@ -53,11 +54,11 @@ class PortableEngine:
     def _decode_group(self, records: list[Any]) -> tuple[list[Flat], bytes]:
         lists: list[Any] = []
         if self._read_lists:
-            messages = list(map(protos.SequenceExample.FromString, records))
+            messages = parse_all(protos.ExactSequenceExample, records)
             maps = [message.context.feature for message in messages]
             lists = [message.feature_lists.feature_list for message in messages]
         else:
-            maps = [message.features.feature for message in map(protos.Example.FromString, records)]
+            maps = [message.features.feature for message in parse_all(protos.ExactExample, records)]
         flags = b""
         if known := self._known:
             pairs = zip(maps, lists, strict=True)
@@ -92,14 +93,19 @@ def _plain(field: Field, maps: list[Any]) -> Flat:
         missing = bytes(not feature.WhichOneof("kind") for feature in features) if field.nullable else None
         return _flatten(field, rows, lengths), lengths, None, missing
     missing = bytes(not length for length in lengths) if field.nullable else None
+    defaulted = []
     if 0 in lengths:
         for row, feature in enumerate(features):
             if not lengths[row] and (field.nullable or not feature.WhichOneof("kind")):
                 _expect(field.default is not None)
                 rows[row], lengths[row] = _stored_default(field), field.count
+                defaulted.append(row)
     _expect(lengths.count(1 if field.layout == Layout.RAW else field.count) == len(lengths))
     if field.layout != Layout.RAW:
-        return _flatten(field, rows, lengths), None, None, missing
+        flat = _flatten(field, rows, lengths)
+        if defaulted and field.kind == "float_list":
+            flat.reshape(len(rows), field.count)[defaulted] = field.default
+        return flat, None, None, missing
     values = [row[0] for row in rows]
     _expect(set(map(len, values)) <= {field.count})
     return np.frombuffer(bytearray().join(values), np.uint8), None, None, None
@@ -125,7 +131,10 @@ def _lists(field: Field, features: list[Any]) -> tuple[list[Any], list[int]]:
 
 
 def _stored_default(field: Field) -> list[Any]:
+    """Floats only get their places here: a float64 default would not survive as the bits of a float32."""
     assert field.default is not None
+    if field.kind == "float_list":
+        return [0] * field.count
     values: list[Any] = (
         field.default.astype(np.int64) if field.kind == "int64_list" else field.default
     ).tolist()
@@ -133,17 +142,20 @@ def _stored_default(field: Field) -> list[Any]:
 
 
 def _flatten(field: Field, rows: list[Any], lengths: list[int]) -> Any:
-    wide = np.int64 if field.kind == "int64_list" else field.stored_dtype
+    wide = np.int64 if field.kind == "int64_list" else np.uint32  # Floats come as their bits.
     if field.dtype != BYTES and sum(lengths) > 16 * len(rows):
         # np.concatenate would give up the GIL, and wait for it, at each row.
-        values = np.frombuffer(b"".join([np.asarray(row, wide).data for row in rows]), wide)
+        values = np.frombuffer(bytearray().join([np.asarray(row, wide).data for row in rows]), wide)
     else:
         single = lengths.count(1) == len(lengths)
         items = [row[0] for row in rows] if single else list(chain.from_iterable(row[:] for row in rows))
         if field.dtype == BYTES:
             return items
         values = np.array(items, wide)
-    if field.kind == "int64_list" and field.dtype.itemsize < 8 and len(values):
+    if field.kind == "float_list":
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN.
+            return values.view(np.float32).astype(field.stored_dtype, copy=False)
+    if field.dtype.itemsize < 8 and len(values):
         low, high = field.int_range
         _expect(low <= values.min() and values.max() <= high)
     return values.astype(field.stored_dtype, copy=False)

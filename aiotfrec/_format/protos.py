@@ -63,3 +63,7 @@ SequenceExample = _message("SequenceExample")
 Envelope = _message("Envelope")
 EnvelopeMap = _message("EnvelopeMap")
 Tensor = _message("Tensor")
+
+# The same on the wire, but with each float as its bits: a NaN would lose them on its way through Python.
+_EXACT = build_messages(_MESSAGES | {"FloatList": ["repeated fixed32 value 1"]})
+ExactExample, ExactSequenceExample = _EXACT["Example"], _EXACT["SequenceExample"]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -59,6 +60,15 @@ class IOContext:
             DaemonPool("inflate", threads + 1),  # One is often between two steps.
             DaemonPool("transform", threads),
         )
+
+    async def free_dropped(self) -> None:
+        """Without the GIL, what one thread made and another dropped is freed only when the first next runs.
+
+        A window's references are made by a decoder, and lead to buffers made by the other threads.
+        """
+        if "t" in sys.abiflags:
+            for pool in (self.workers.decode, self.workers.inflate, self.storage.threads):
+                await pool.wake_idle()
 
     def with_storage(self, spec: FileSpec) -> Self:
         """Return this context with the clients for other `storage_options`."""

@@ -89,6 +89,8 @@ async def collect_decodes(
         while isinstance(task, DecodeTask):
             with io.metrics.waits["decode"]:
                 columns, spent = await task.result
+            if sum(lease.amount for lease in spent) * 2 >= io.memory.records.limit:  # as a window does
+                await io.free_dropped()
             for lease in spent:
                 lease.release()
             await outbox.put(columns)

@@ -37,7 +37,7 @@ class LoopThread(Generic[T]):
         self._threads: list[threading.Thread] = []
         self.inherited = False  # whether it was started before a fork, and so stayed in the parent
         self._task: asyncio.Task[Any] | None = None
-        self._cancelled = False
+        self._uncancelled = {"main": True}  # Of callers that race, only one can pop this.
 
     def start(self) -> Self:
         """Start, unless that is done.
@@ -58,8 +58,8 @@ class LoopThread(Generic[T]):
 
     def cancel(self) -> None:
         """Cancel `main`, once. This takes no lock, so a finalizer may call it on any thread."""
-        already, self._cancelled = self._cancelled, True
-        if (task := self._task) and not already and not self.inherited:
+        first = self._uncancelled.pop("main", False)
+        if (task := self._task) and first and not self.inherited:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel, context=contextvars.Context())
 
@@ -129,7 +129,7 @@ class LoopThread(Generic[T]):
 
         async def run() -> T:
             self._task = asyncio.current_task()
-            if self._cancelled:
+            if not self._uncancelled:
                 raise asyncio.CancelledError
             return await main()
 

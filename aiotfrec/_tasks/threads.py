@@ -39,6 +39,11 @@ class DaemonPool:
         """Call `function` on a thread, for certain, and ignore how it ends."""
         self._put((None, function, args))
 
+    async def wake_idle(self) -> None:
+        """Have each idle thread run for a moment."""
+        if idle := min(len(self._idle), len(self._threads)):
+            await FanOutExecutor(self, idle).submit(lambda: None)
+
     def shutdown(self) -> None:
         """Have the threads end after the calls that were already made."""
         for _ in self._threads:

@@ -130,3 +130,10 @@ def test_padded_batches_are_the_same_whatever_cuts_were_expected(width, dtype, a
             assert plain(batch["x"]) == plain(expected)
             assert batch["x"].flags.c_contiguous
             assert batch["n"].tolist() == lengths[cut]
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_float64_default_keeps_its_precision(size):
+    features = {"x": FixedLenFeature([size], "float64", [0.1] * size)}
+    records = [aiotfrec.encode_example({"x": [0.5] * size}), aiotfrec.encode_example({})]
+    assert aiotfrec.parse_examples(records, features)["x"].tolist() == [[0.5] * size, [0.1] * size]

@@ -45,15 +45,16 @@ def dist(need):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git", "no compiler"])
-def test_installed_elsewhere_it_streams_a_file(dist, tmp_path, origin):
+@pytest.mark.parametrize("origin", ["wheel", "git", "sdist, no compiler", "git, no compiler"])
+def test_installed_elsewhere_it_runs_the_readme(dist, tmp_path, origin):
     source = {
         "wheel": next(dist.glob("*.whl")),
         "git": f"git+{ROOT.as_uri()}",
-        "no compiler": next(dist.glob("*.tar.gz")),
-    }
+        "sdist": next(dist.glob("*.tar.gz")),
+    }[origin.partition(",")[0]]
+    backend = "portable" if "no compiler" in origin else "native"
     environment = {name: value for name, value in os.environ.items() if name != "AIOTFREC_BACKEND"}
-    environment |= {"CC": "/no/such/compiler"} if origin == "no compiler" else {}
+    environment |= {"CC": "/no/such/compiler"} if backend == "portable" else {}
     flags = [
         "--no-deps",
         "--no-index",
@@ -62,7 +63,7 @@ def test_installed_elsewhere_it_streams_a_file(dist, tmp_path, origin):
         "--target",
         tmp_path / "site",
     ]
-    run(sys.executable, "-m", "pip", "install", *flags, source[origin], env=environment)
+    run(sys.executable, "-m", "pip", "install", *flags, source, env=environment)
     (path,) = make_files(tmp_path, [3])
     # -S keeps the checkout's own editable install out; its dependencies come by path.
     paths = os.pathsep.join(
@@ -70,10 +71,17 @@ def test_installed_elsewhere_it_streams_a_file(dist, tmp_path, origin):
     )
     code = f"import aiotfrec as a; print(a.__file__, a.backend, next(a.stream({str(path)!r}))['id'])"
     printed = python("-S", "-c", code, cwd=tmp_path, env=environment | {"PYTHONPATH": paths}).stdout
-    backend = "portable" if origin == "no compiler" else "native"
     assert printed == f"{tmp_path / 'site/aiotfrec/__init__.py'} {backend} [0 1 2]\n"
     assert (tmp_path / "site/aiotfrec/py.typed").exists()
     code = "import aiotfrec._native as n; print(bool(n.turbo), open('/proc/self/maps').read())"
     loaded = python("-S", "-c", code, cwd=tmp_path, env=environment | {"PYTHONPATH": paths}).stdout
     assert loaded.startswith(str(backend == "native"))
     assert ("site/aiotfrec.libs/libjpeg" in loaded) == (origin == "wheel")  # It carries its own.
+    (work := tmp_path / "work").mkdir()
+    code = (
+        "import pages, pathlib; pages.run(pages.PAGES[0], pathlib.Path.cwd()); print(pages.aiotfrec.__file__)"
+    )
+    paths += f"{os.pathsep}{ROOT / 'tests'}"
+    printed = python("-S", "-c", code, cwd=work, env=environment | {"PYTHONPATH": paths}).stdout
+    assert printed.startswith("(200, 28, 28) [")
+    assert printed.endswith(f"{tmp_path / 'site/aiotfrec/__init__.py'}\n")

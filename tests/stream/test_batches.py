@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -216,7 +217,9 @@ def test_reading_ahead_is_bounded(tmp_path):
         for taken in range(1, 200):
             next(source)
             assert len(calls) <= taken + 2
-            assert source.stats().bytes <= (taken + 2) * 4 * 20_100 + limits.buffer_bytes
+            time.sleep(0.05 * (taken % 50 == 0))  # Every stage fills.
+            ahead = 2 * limits.prefetch  # batches that are decoded, and as many that are transformed
+            assert source.stats().bytes <= (taken + ahead) * 4 * 20_100 + limits.buffer_bytes
 
 
 def test_a_record_larger_than_the_budget_is_admitted(tmp_path):

@@ -165,6 +165,7 @@ def test_rows_that_suddenly_grow_are_decoded_a_few_at_a_time(tmp_path, kind):
 def test_a_shuffle_of_tiny_records_counts_their_bookkeeping(tmp_path):
     path = write(tmp_path / "data", [b""] * 500_000)
     limits, shuffle = Limits(buffer_bytes=MIB), Shuffle(window_bytes=2 * MIB)
+    next(aiotfrec.records(path, shuffle=shuffle))  # What a first stream imports is not its memory.
     source = aiotfrec.records(path, batch_size=1000, shuffle=shuffle, limits=limits)
     # A window of these takes 2.5 times its size, so two do not fit their budget.
     assert peak_bytes(source, "decode") < 8 * MIB
