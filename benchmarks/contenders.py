@@ -54,15 +54,17 @@ class PlainFor(Ours):
 
 
 class TfData:
-    """Batched before parsing, and prefetched; serial, or interleaving whole batches."""
+    """Batched before parsing, and prefetched; serial, or interleaving whole batches, raw or parsed."""
 
     def __init__(self, workload, files, widths=(0, 2, 8, 16), buffers=(None, 2 << 20)):
         import tensorflow as tf
 
         self.tf, self.workload, self.files = tf, workload, files
         self.variants = list(itertools.product(widths, buffers))  # Width 0 is serial.
+        if not workload.shuffled and len(files) <= 100:
+            self.variants += [(width, buffer, True) for width, buffer in self.variants if width]
         if "image" in workload.features:  # Here the decoding calls matter, and the reading does not.
-            self.variants = [(0, None, calls) for calls in (tf.data.AUTOTUNE, 2, 4, 16)]
+            self.variants = [(0, None, False, calls) for calls in (tf.data.AUTOTUNE, 2, 4, 16)]
 
     def spec(self, feature):
         tf = self.tf
@@ -114,7 +116,7 @@ class TfData:
             image = tf.image.stateless_random_flip_left_right(image, [number, 1])
         return example | {"image": tf.image.resize(image, feature.size)}
 
-    def dataset(self, epochs, width, buffer_size, image_calls=None):
+    def dataset(self, epochs, width, buffer_size, parse_early=False, image_calls=None):
         tf, workload = self.tf, self.workload
         auto = tf.data.AUTOTUNE
         compression = "GZIP" if workload.compression == "gzip" else ""
@@ -122,6 +124,10 @@ class TfData:
 
         def read(name):
             return tf.data.TFRecordDataset(name, compression, buffer_size)
+
+        def batches(name):
+            data = read(name).batch(workload.batch_size)
+            return data.map(self.parse) if parse_early else data
 
         def interleave(source, function):
             return source.interleave(function, width, num_parallel_calls=width, deterministic=False)
@@ -135,10 +141,11 @@ class TfData:
             records = records.shuffle(int(aiotfrec.Shuffle().window_bytes / size))
             data = records.batch(workload.batch_size).repeat(epochs).map(self.parse, auto)
         elif width:
-            data = interleave(names.repeat(epochs), lambda name: read(name).batch(workload.batch_size))
+            data = interleave(names.repeat(epochs), batches)
             if len(self.files) > 100:  # Each file is less than a batch.
                 data = data.rebatch(workload.batch_size)
-            data = data.map(self.parse, auto)
+            if not parse_early:
+                data = data.map(self.parse, auto)
         else:
             data = read(names.repeat(epochs)).batch(workload.batch_size).map(self.parse, auto)
         if "image" in workload.features:

@@ -102,7 +102,11 @@ def main():
                 *usage,
             )
 
-    print_header("Workload", "Best tf.data (interleave, buffer, image calls)", "p99 of a 1 ms heartbeat, ms")
+    print_header(
+        "Workload",
+        "Best tf.data (interleave, buffer, parsed early, image calls)",
+        "p99 of a 1 ms heartbeat, ms",
+    )
     for name, scores in results.items():
         print_row(name, scores["tf.data"].variant, f"{asyncio.run(heartbeat_p99_ms(name)):.1f}")
     if set(CORE) <= set(results):

@@ -136,4 +136,4 @@ def test_padded_batches_are_the_same_whatever_cuts_were_expected(width, dtype, a
 def test_a_float64_default_keeps_its_precision(size):
     features = {"x": FixedLenFeature([size], "float64", [0.1] * size)}
     records = [aiotfrec.encode_example({"x": [0.5] * size}), aiotfrec.encode_example({})]
-    assert aiotfrec.parse_examples(records, features)["x"].tolist() == [[0.5] * size, [0.1] * size]
+    assert aiotfrec.parse_example(records, features)["x"].tolist() == [[0.5] * size, [0.1] * size]

@@ -4,6 +4,7 @@ import gc
 import io
 import itertools
 import resource
+import sys
 import tracemalloc
 import weakref
 
@@ -165,10 +166,12 @@ def test_rows_that_suddenly_grow_are_decoded_a_few_at_a_time(tmp_path, kind):
 def test_a_shuffle_of_tiny_records_counts_their_bookkeeping(tmp_path):
     path = write(tmp_path / "data", [b""] * 500_000)
     limits, shuffle = Limits(buffer_bytes=MIB), Shuffle(window_bytes=2 * MIB)
-    next(aiotfrec.records(path, shuffle=shuffle))  # What a first stream imports is not its memory.
+    # What the first stream of a process imports is not its memory.
+    list(aiotfrec.records(write(tmp_path / "first", [b""] * 2), shuffle=shuffle))
     source = aiotfrec.records(path, batch_size=1000, shuffle=shuffle, limits=limits)
     # A window of these takes 2.5 times its size, so two do not fit their budget.
-    assert peak_bytes(source, "decode") < 8 * MIB
+    # Without the GIL, Python frees a little later. A second window would add 5 MiB.
+    assert peak_bytes(source, "decode") < (10 if "t" in sys.abiflags else 8) * MIB
 
 
 @pytest.mark.parametrize("kind", ["padded with zeros", "padded with -1", "ragged", "defaults"])
