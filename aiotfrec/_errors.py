@@ -69,7 +69,7 @@ class OutOfRangeError(TFRecordError):
 
 
 class QueueClosedError(TFRecordError):
-    """An enqueue met a closed queue."""
+    """An item was put into a closed queue."""
 
 
 def _located(problem: str, path: str | None, **fields: object) -> str:

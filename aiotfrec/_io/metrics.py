@@ -29,7 +29,7 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot of a stream.
+    """What a stream has read and skipped so far, and what holds it back.
 
     records: rows in the batches that you have received.
     bytes: read from storage, before inflating. It includes reading ahead and indexing.

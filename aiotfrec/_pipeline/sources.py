@@ -18,9 +18,10 @@ from .._storage.names import listed
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Files with options of their own, for a `Mix` or in place of `files`. None takes the stream's option.
+    """Files with options of their own, for a `Mix` or in place of `files`.
 
     `weight` is its share of a mix's rows, relative to the others'. 0 pauses it.
+    An option that is left as `None` is the stream's.
     """
 
     files: Files
