@@ -94,7 +94,8 @@ def test_whichever_request_fails_a_run_gives_every_record_or_raises(cloud, retri
         cloud.trouble = lambda _, number, faults={target: fault}: faults.get(number)
         try:
             assert read(cloud, files, limits=Limits(retries=retries)) == list(range(7)), (target, fault)
-            outcomes["whole"] += 1
+            if (cloud.log[target], fault) != ("stat", 404):  # For the folder, that is the true answer.
+                outcomes["whole"] += 1
         except (StorageError, PermissionError, FileNotFoundError):
             outcomes["raised"] += 1
         assert len(cloud.log) > target
