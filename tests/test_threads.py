@@ -93,3 +93,18 @@ def test_idle_threads_keep_no_window_alive(tmp_path):
     finally:
         tracemalloc.stop()
     assert max(sizes) < sizes[0] + MIB
+
+
+async def test_waking_idle_threads_starts_none():
+    pool, before = DaemonPool("wake"), set(threading.enumerate())
+    try:
+        await pool.submit(int)
+        for _ in range(20):
+            await asyncio.gather(pool.wake_idle(), pool.wake_idle(), call_on(pool))
+        assert len(set(threading.enumerate()) - before) == 1
+    finally:
+        pool.shutdown()
+
+
+async def call_on(pool):
+    return await pool.submit(int)

@@ -1,6 +1,7 @@
 """Daemon threads for blocking calls. A `ThreadPoolExecutor` thread stuck in a read would hang the exit."""
 
 import asyncio
+import contextlib
 import itertools
 import queue
 import threading
@@ -14,6 +15,8 @@ from .notifier import call_soon, running_loop
 T = TypeVar("T")
 
 _Call = tuple["asyncio.Future[Any] | None", Callable[..., Any], tuple[Any, ...]]
+_Order = _Call | Callable[[], None] | None  # a call, a wake-up, or the end
+_WAKE_SECONDS = 0.02
 
 
 class DaemonPool:
@@ -25,7 +28,7 @@ class DaemonPool:
 
     def __init__(self, name: str, max_threads: int | None = None) -> None:
         self._name, self._max_threads = f"aiotfrec-{name}", max_threads
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._idle: deque[None] = deque()  # a counter that needs no lock
 
@@ -40,9 +43,20 @@ class DaemonPool:
         self._put((None, function, args))
 
     async def wake_idle(self) -> None:
-        """Have each idle thread run for a moment."""
-        if idle := min(len(self._idle), len(self._threads)):
-            await FanOutExecutor(self, idle).submit(lambda: None)
+        """Have each idle thread run for a moment. They still count as idle, so no thread is started."""
+        if not (idle := min(len(self._idle), len(self._threads))):
+            return
+        future = running_loop().create_future()
+        everyone = threading.Barrier(idle, timeout=_WAKE_SECONDS)  # Or one thread could answer for all.
+
+        def answer() -> None:
+            with contextlib.suppress(threading.BrokenBarrierError):
+                everyone.wait()
+            call_soon(future.get_loop(), _settle, future, None, None)
+
+        for _ in range(idle):
+            self._calls.put(answer)
+        await future
 
     def shutdown(self) -> None:
         """Have the threads end after the calls that were already made."""
@@ -92,14 +106,17 @@ class FanOutExecutor:
         return future
 
 
-def _work(calls: "queue.SimpleQueue[_Call | None]", idle: deque[None]) -> None:
+def _work(calls: "queue.SimpleQueue[_Order]", idle: deque[None]) -> None:
     while _run(calls.get(), idle):  # In a function, so that no buffer outlives its call.
         pass
 
 
-def _run(call: _Call | None, idle: deque[None]) -> bool:
+def _run(call: _Order, idle: deque[None]) -> bool:
     if call is None:
         return False
+    if callable(call):
+        call()
+        return True
     future, function, args = call
     result = error = None
     try:
