@@ -170,8 +170,8 @@ def test_a_shuffle_of_tiny_records_counts_their_bookkeeping(tmp_path):
     list(aiotfrec.records(write(tmp_path / "first", [b""] * 2), shuffle=shuffle))
     source = aiotfrec.records(path, batch_size=1000, shuffle=shuffle, limits=limits)
     # A window of these takes 2.5 times its size, so two do not fit their budget.
-    # Without the GIL, Python frees a little later. A second window would add 5 MiB.
-    assert peak_bytes(source, "decode") < (10 if "t" in sys.abiflags else 8) * MIB
+    # Without the GIL, Python frees later: it takes 8.5 to 11 MiB, and 13.5 with a second window.
+    assert peak_bytes(source, "decode") < (12 if "t" in sys.abiflags else 8) * MIB
 
 
 @pytest.mark.parametrize("kind", ["padded with zeros", "padded with -1", "ragged", "defaults"])
