@@ -98,13 +98,13 @@ def _plain(field: Field, maps: list[Any]) -> Flat:
         for row, feature in enumerate(features):
             if not lengths[row] and (field.nullable or not feature.WhichOneof("kind")):
                 _expect(field.default is not None)
-                rows[row], lengths[row] = _stored_default(field), field.count
+                rows[row], lengths[row] = [b"" if field.dtype == BYTES else 0] * field.count, field.count
                 defaulted.append(row)
     _expect(lengths.count(1 if field.layout == Layout.RAW else field.count) == len(lengths))
     if field.layout != Layout.RAW:
         flat = _flatten(field, rows, lengths)
-        if defaulted and field.kind == "float_list":
-            flat.reshape(len(rows), field.count)[defaulted] = field.default
+        if defaulted:
+            _fill_defaults(field, flat, defaulted)
         return flat, None, None, missing
     values = [row[0] for row in rows]
     _expect(set(map(len, values)) <= {field.count})
@@ -130,15 +130,14 @@ def _lists(field: Field, features: list[Any]) -> tuple[list[Any], list[int]]:
     return rows, lengths
 
 
-def _stored_default(field: Field) -> list[Any]:
-    """Floats only get their places here: a float64 default would not survive as the bits of a float32."""
+def _fill_defaults(field: Field, flat: Any, rows: list[int]) -> None:
+    """This follows flattening, which a float64 would not survive: floats go through it as 32 bits."""
     assert field.default is not None
-    if field.kind == "float_list":
-        return [0] * field.count
-    values: list[Any] = (
-        field.default.astype(np.int64) if field.kind == "int64_list" else field.default
-    ).tolist()
-    return values
+    if field.dtype == BYTES:
+        for row in rows:
+            flat[row * field.count : (row + 1) * field.count] = field.default.tolist()
+    elif field.count:
+        flat.reshape(-1, field.count)[rows] = field.default
 
 
 def _flatten(field: Field, rows: list[Any], lengths: list[int]) -> Any:
