@@ -104,11 +104,8 @@ class DecompressedStream:
 
     async def _detect(self) -> None:
         if self.compression == "auto":
-            head = self._head = await self._readahead.next(self._range)
-            if head and head.ahead and head.ahead[0][0] == 0:  # It starts with a verified record.
-                self.compression = "none"
-            else:
-                self.compression = detect_compression(bytes(head.data[:_HEAD_BYTES]) if head else b"")
+            self._head = await self._readahead.next(self._range)
+            self.compression = detect_compression(bytes(self._head.data[:_HEAD_BYTES]) if self._head else b"")
 
     async def _next_stored(self) -> Buffer | None:
         head, self._head = self._head, None
