@@ -11,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-from steps import gil, steps
 
 import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Limits, Shuffle, TensorFeature, VarLenFeature
@@ -24,6 +23,7 @@ from aiotfrec._order.subset import Subset
 
 from contenders import Limit, Ours
 from measure import median_seconds, memory_bytes, print_header, print_row, reset_peak_memory, timed
+from steps import gil, steps
 from workloads import BLOBS, LABEL, TABULAR, WORKLOADS, Workload, mnist, tabular
 
 MNIST = WORKLOADS["mnist"]

@@ -35,7 +35,7 @@ from .positions import Excerpt, PositionMap
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 
 _MAX_TASK_RECORDS, _SLOW_TASK_RECORDS = 16384, 64  # where records are not cut into batches
-# A batch has a view of each column, which no allowance counts. So a task with many columns has fewer batches.
+# A task's batches are cut in one go, with a view of each column for each. So many columns mean fewer batches.
 _MAX_TASK_VIEWS, _WIDE_TASK_BATCHES = 4096, 256
 
 
