@@ -9,15 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack, cast, overload
 
 from ._dataset.sample import infer_schema
-from ._dataset.tfds_folder import INFO, find_folder, read_json, read_text
 from ._entry import Columns
 from ._errors import logger
 from ._features import FeatureMap
 from ._format.decode import Decoder
-from ._format.tfds_decode import NestingDecoder
-from ._format.tfds_layout import Leaf, Unknown, leaves
-from ._format.tfds_select import FeatureSelection, checked_paths, key_of
-from ._format.tfds_splits import select_split
 from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset
@@ -28,6 +23,11 @@ from ._pipeline.settings import RunSettings, Slices
 from ._pipeline.sources import Source
 from ._storage.files import File, public
 from ._stream import Batch, Stream
+from ._tfds.decode import NestingDecoder
+from ._tfds.folder import INFO, find_folder, read_json, read_text
+from ._tfds.layout import Leaf, Unknown, leaves
+from ._tfds.select import FeatureSelection, checked_paths, key_of
+from ._tfds.splits import select_split
 
 __all__ = ["TFDSStream", "label_names", "source", "stream"]
 

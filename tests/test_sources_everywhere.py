@@ -12,8 +12,8 @@ from PIL import Image
 import aiotfrec
 import aiotfrec.arrow
 from aiotfrec import DecodeError, FixedLenFeature, Mix, Pack, Source, VarLenFeature
-from aiotfrec._format.tfds_decode import NestingDecoder
-from aiotfrec._format.tfds_layout import Leaf
+from aiotfrec._tfds.decode import NestingDecoder
+from aiotfrec._tfds.layout import Leaf
 
 from support import ID, make_files, write
 

@@ -5,11 +5,11 @@ import json
 import os
 import re
 
-from .._format.tfds_layout import Json
 from .._paths import PathLike
 from .._storage.files import public
 from .._storage.listing import as_patterns
 from .._storage.storage import Storage
+from .layout import Json
 
 INFO = "dataset_info.json"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from .tfds_layout import Json
+from .layout import Json
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _TERM = re.compile(r"(?P<name>[^\[\]]+)(\[(?P<selector>[^\[\]]*)\])?")

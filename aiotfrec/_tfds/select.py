@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from .tfds_layout import Json, Leaf, Unknown, leaves
+from .layout import Json, Leaf, Unknown, leaves
 
 
 @dataclass(frozen=True)

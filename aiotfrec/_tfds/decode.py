@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._errors import DecodeError
-from .decode import Decoder
-from .engines import Empty
-from .images import require_pillow
-from .tfds_layout import Batch, Leaf
+from .._format.decode import Decoder
+from .._format.engines import Empty
+from .._format.images import require_pillow
+from .layout import Batch, Leaf
 
 
 class NestingDecoder(Decoder):
