@@ -29,7 +29,7 @@ from ._ragged import Ragged
 if TYPE_CHECKING:
     from ._dataset_info import acount, ainfer_features, count, infer_features
     from ._entry import records, stream
-    from ._format.encode import encode_example, encode_sequence_example
+    from ._format.encode.examples import encode_example, encode_sequence_example
     from ._format.protos import (
         BytesList,
         Example,
@@ -117,7 +117,7 @@ __all__ = [
 
 # asyncio, protobuf and crc32c together take longer to import than numpy, so their users load on first use.
 _LAZY = {
-    "_format.encode": "encode_example encode_sequence_example",
+    "_format.encode.examples": "encode_example encode_sequence_example",
     "_format.protos": "BytesList Example Feature FeatureList FeatureLists Features FloatList "
     "Int64List SequenceExample",
     "_parse": "decode_images decode_raw parse_example parse_sequence_example parse_single_example",

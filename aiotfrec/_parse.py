@@ -10,11 +10,11 @@ from ._buffers import Allowance
 from ._errors import DecodeError
 from ._features import IMAGE_MODES, FeatureMap, ImageFeature, as_dtype
 from ._format.codecs import view_raw
-from ._format.crops import DRAWS
-from ._format.decode import Decoder
-from ._format.fields import feature_maps
-from ._format.image_codec import ImageCodec, image_codec
-from ._format.padded import Batching
+from ._format.decode.decoder import Decoder
+from ._format.decode.fields import feature_maps
+from ._format.decode.padded import Batching
+from ._format.images.codec import ImageCodec, image_codec
+from ._format.images.crops import DRAWS
 from ._ragged import Array, Ragged, unchecked_ragged
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)

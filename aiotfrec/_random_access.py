@@ -13,8 +13,8 @@ from ._buffers import Allowance
 from ._dataset.index import load_table
 from ._dataset.sample import inferred_decoder
 from ._features import FeatureMap
-from ._format.decode import PayloadDecoder
-from ._format.records import RecordRefs
+from ._format.decode.decoder import PayloadDecoder
+from ._format.framing.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
 from ._io.context import IOContext, start_job
 from ._io.records import RecordReaders

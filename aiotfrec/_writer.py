@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from ._format.frames import frame
-from ._format.rows import RowEncoder, row_count
+from ._format.encode.row_encoder import RowEncoder, row_count
+from ._format.framing.frames import frame
 from ._options import MIB
 from ._paths import PathLike
 from ._storage.files import public

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ._errors import OutOfRangeError
-from ._format.decode import PayloadDecoder
-from ._format.frames import FRAME_BYTES
+from ._format.decode.decoder import PayloadDecoder
+from ._format.framing.frames import FRAME_BYTES
 from ._io.context import IOContext, list_files
 from ._io.spec import FileSpec
 from ._options import Limits, whole_number

@@ -14,9 +14,9 @@ from ._dataset.index import load_indexes
 from ._dataset.sample import infer_schema, record_bytes
 from ._errors import missing_extra
 from ._features import FeatureMap
-from ._format.engines import Empty
-from ._format.fields import Field
-from ._format.index import FileIndex
+from ._format.decode.engines import Empty
+from ._format.decode.fields import Field
+from ._format.framing.index import FileIndex
 from ._io.context import IOContext, list_files, start_job
 from ._io.decompress import with_compression
 from ._io.records import RecordReaders

@@ -12,7 +12,7 @@ from ._dataset.sample import infer_schema
 from ._entry import Columns
 from ._errors import logger
 from ._features import FeatureMap
-from ._format.decode import Decoder
+from ._format.decode.decoder import Decoder
 from ._io.context import IOContext, io_thread, list_files
 from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset

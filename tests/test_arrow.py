@@ -15,7 +15,7 @@ from PIL import Image
 import aiotfrec
 import aiotfrec.arrow
 from aiotfrec import DataLossError, DecodeError, FixedLenFeature, VarLenFeature
-from aiotfrec._format.encode_columns import FlatColumn, frame_rows
+from aiotfrec._format.encode.columns import FlatColumn, frame_rows
 from aiotfrec._native import kernels
 from aiotfrec._ragged import splits_of
 from aiotfrec._tables.encode import frame_table

@@ -7,7 +7,7 @@ import click
 
 from .._dataset.sample import inferred_decoder
 from .._errors import DecodeError
-from .._format.decode import PayloadDecoder
+from .._format.decode.decoder import PayloadDecoder
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.spec import FileSpec

@@ -6,7 +6,7 @@ import os
 from itertools import islice, zip_longest
 
 from .._format.codecs import BadValueError
-from .._format.images import decode_image, require_pillow, to_pixels
+from .._format.images.pixels import decode_image, require_pillow, to_pixels
 from .._storage.atomic import write_whole
 from .output import complain, visible
 

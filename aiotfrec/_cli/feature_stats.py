@@ -8,10 +8,10 @@ import numpy as np
 
 from .._features import FixedLenFeature, FixedLenSequenceFeature, ImageFeature, Schema, TensorFeature
 from .._format.codecs import TENSOR_TYPES
-from .._format.fallback import map_of
-from .._format.fields import KIND_DTYPES
-from .._format.infer import Inference, as_example
-from .._format.records import Chunk, RecordRefs, payloads
+from .._format.decode.fallback import map_of
+from .._format.decode.fields import KIND_DTYPES
+from .._format.decode.infer import Inference, as_example
+from .._format.framing.records import Chunk, RecordRefs, payloads
 from .values import seems, tensor_type
 
 _SHEET_IMAGES = 64

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import click
 
-from .._format.decode import PayloadDecoder
-from .._format.infer import as_example
+from .._format.decode.decoder import PayloadDecoder
+from .._format.decode.infer import as_example
 from .._io.spec import FileSpec
 from .._options import MIB
 from .._pipeline.branch import Stages

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._dataset.index import load_indexes, sample_of
-from .._format.index import SIDECAR_SUFFIX, FileIndex
+from .._format.framing.index import SIDECAR_SUFFIX, FileIndex
 from .._io.context import IOContext
 from .._io.spec import FileSpec
 from .._storage.contents import check_index_targets

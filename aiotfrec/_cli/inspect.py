@@ -10,7 +10,7 @@ import click
 
 from .._dataset.sample import take_sample
 from .._errors import DataLossError, DecodeError
-from .._format.records import Chunk
+from .._format.framing.records import Chunk
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders

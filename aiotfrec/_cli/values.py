@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from .._format.codecs import BadValueError, parse_tensor
-from .._format.fallback import map_of
-from .._format.sniff import as_text
+from .._format.decode.fallback import map_of
+from .._format.framing.sniff import as_text
 from .output import size_text
 
 _SIGNATURES = {

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .._dataset.verify import FileReport, verify_files
-from .._format.records import CorruptRange
+from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from .._dataset.index import load_indexes
 from .._dataset.shuffle import RowFormat, Shuffler
 from .._errors import missing_extra
-from .._format.frame_batch import FrameBatch, FrameRows
+from .._format.framing.frame_batch import FrameBatch, FrameRows
 from .._io.blocking import BlockingIO
 from .._io.spec import FileSpec
 from .._storage.files import File, public

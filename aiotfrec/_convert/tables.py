@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .. import arrow
-from .._format.frame_batch import FrameBatch
-from .._format.infer import TableInference
-from .._format.records import Chunk, RecordRefs
+from .._format.decode.infer import TableInference
+from .._format.framing.frame_batch import FrameBatch
+from .._format.framing.records import Chunk, RecordRefs
 from .._io.spec import FileSpec
 from .._options import MIB
 from .._storage.files import File

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._errors import logger
-from .._format.index import SIDECAR_SUFFIX
-from .._format.sniff import starts_with_record
+from .._format.framing.index import SIDECAR_SUFFIX
+from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._storage import names
 from .._storage.contents import check_index_targets

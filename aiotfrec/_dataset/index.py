@@ -12,8 +12,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from .._errors import DataLossError, logger
-from .._format.frames import HEADER_BYTES, Buffer, header_length
-from .._format.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
+from .._format.framing.frames import HEADER_BYTES, Buffer, header_length
+from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
 from .._io.context import IOContext
 from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES

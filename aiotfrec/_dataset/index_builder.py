@@ -3,9 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from .._format.frames import FRAME_BYTES, HEADER_BYTES, Buffer, header_length, scan
-from .._format.index import FileIndex, IndexBuilder
-from .._format.records import Chunk
+from .._format.framing.frames import FRAME_BYTES, HEADER_BYTES, Buffer, header_length, scan
+from .._format.framing.index import FileIndex, IndexBuilder
+from .._format.framing.records import Chunk
 from .._io.context import IOContext
 from .._io.metrics import log_skip
 from .._io.records import RecordReaders

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from .._errors import DataLossError
 from .._features import Schema
-from .._format.decode import Decoder
-from .._format.infer import Inference
-from .._format.records import Chunk, RecordRefs
+from .._format.decode.decoder import Decoder
+from .._format.decode.infer import Inference
+from .._format.framing.records import Chunk, RecordRefs
 from .._io.context import IOContext
 from .._io.records import RecordReader, RecordReaders
 from .._options import MIB

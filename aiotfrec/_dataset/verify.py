@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from .._errors import DataLossError
-from .._format.infer import unparsable_rows
-from .._format.records import Chunk, CorruptRange, RecordRefs
+from .._format.decode.infer import unparsable_rows
+from .._format.framing.records import Chunk, CorruptRange, RecordRefs
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders

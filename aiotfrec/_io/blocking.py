@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-from .._format.records import Chunk
+from .._format.framing.records import Chunk
 from .._storage.files import File
 from .._tasks.notifier import running_future
 from .context import IOContext, io_thread

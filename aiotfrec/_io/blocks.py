@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import DataLossError
-from .._format.records import Chunk, CorruptRange
+from .._format.framing.records import Chunk, CorruptRange
 from .._order.blocks import BlockRead
 from .._ragged import splits_of
 from .._storage.files import File

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from .._format.frames import Buffer, scan_ahead
-from .._format.inflate import MAX_RATIO, Inflater
-from .._format.sniff import detect_compression
+from .._format.framing.frames import Buffer, scan_ahead
+from .._format.framing.inflate import MAX_RATIO, Inflater
+from .._format.framing.sniff import detect_compression
 from .._storage.files import File
 from .._tasks.channel import Channel
 from .._tasks.parallel import map_parallel

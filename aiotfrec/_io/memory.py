@@ -3,7 +3,7 @@
 import math
 
 from .._buffers import Allowance, BufferPool, HeapAnchors
-from .._format.records import Chunk, CorruptRange
+from .._format.framing.records import Chunk, CorruptRange
 from .._options import KIB, MIB, Limits
 from .._tasks.limiter import Budget
 

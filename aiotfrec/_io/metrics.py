@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from .._errors import DecodeError, logger
-from .._format.records import CorruptRange
+from .._format.framing.records import CorruptRange
 
 _IDLE_SHARE = 0.15  # A consumer that waits less than this is the one who sets the pace.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Protocol, TypeVar
 
-from .._format.frames import Buffer
+from .._format.framing.frames import Buffer
 from .._options import KIB, MIB
 from .._storage.files import File
 from .context import IOContext

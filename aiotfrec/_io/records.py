@@ -11,9 +11,9 @@ from typing import Self
 from crc32c import crc32c
 
 from .._errors import DataLossError, logger, out_of_memory
-from .._format.framer import Bounds, Framer
-from .._format.records import Chunk, CorruptRange
-from .._format.resync import ResyncingParser
+from .._format.framing.framer import Bounds, Framer
+from .._format.framing.records import Chunk, CorruptRange
+from .._format.framing.resync import ResyncingParser
 from .._storage.files import File
 from .context import IOContext
 from .decompress import DecompressedStream

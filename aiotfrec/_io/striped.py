@@ -10,7 +10,7 @@ import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field, replace
 
-from .._format.frames import Buffer
+from .._format.framing.frames import Buffer
 from .._storage.files import File
 from .context import IOContext
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from .._errors import logger
-from .._format.records import HOLE, RecordRefs
+from .._format.framing.records import HOLE, RecordRefs
 from .._io.blocks import BlockRecords, open_blocks
 from .._io.context import IOContext
 from .._io.memory import footprint

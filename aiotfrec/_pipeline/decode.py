@@ -18,10 +18,10 @@ import numpy as np
 
 from .._buffers import Allowance, AllowanceExceededError
 from .._errors import DecodeError, out_of_memory
-from .._format.crops import DRAWS, Draws
-from .._format.decode import Decoder, PayloadDecoder
-from .._format.padded import Batching
-from .._format.records import HOLE, RecordRefs, place_in
+from .._format.decode.decoder import Decoder, PayloadDecoder
+from .._format.decode.padded import Batching
+from .._format.framing.records import HOLE, RecordRefs, place_in
+from .._format.images.crops import DRAWS, Draws
 from .._io.context import IOContext
 from .._native import backend
 from .._order.blocks import Ints

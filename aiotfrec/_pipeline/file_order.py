@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.records import Chunk, CorruptRange, RecordRefs
+from .._format.framing.records import Chunk, CorruptRange, RecordRefs
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.memory import footprint

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import DecodeError
-from .._format.records import RecordRefs
+from .._format.framing.records import RecordRefs
 from .._order.blocks import Ints
 from .._order.row_state import RowPosition
 from .._rows.columns import Columns, PadValues

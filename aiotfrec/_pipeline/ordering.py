@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import out_of_memory
-from .._format.records import Chunk, CorruptRange, RecordRefs
+from .._format.framing.records import Chunk, CorruptRange, RecordRefs
 from .._io.context import IOContext
 from .._order.hashing import permuted
 from .._order.state import Position

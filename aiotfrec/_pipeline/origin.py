@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._format.engines import Empty
+from .._format.decode.engines import Empty
 from .._ragged import object_array
 from .._rows.padding import FILE, RECORD
 from .._storage.files import File

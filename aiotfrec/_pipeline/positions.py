@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.records import Chunk, paths_of
+from .._format.framing.records import Chunk, paths_of
 from .._order.backlog import Backlog
 from .._order.blocks import Ints
 from .._order.state import Position

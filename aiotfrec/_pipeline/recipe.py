@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from .._features import FeatureMap
-from .._format.decode import Decoder, PayloadDecoder
+from .._format.decode.decoder import Decoder, PayloadDecoder
 from .._order.row_state import LONE_SOURCE
 from .branch import Stages
 from .decode import AnyDecoder

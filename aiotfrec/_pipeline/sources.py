@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from .._features import FeatureMap
-from .._format.decode import Decoder, decoder_for
+from .._format.decode.decoder import Decoder, decoder_for
 from .._io.context import IOContext, list_files
 from .._io.spec import FileSpec
 from .._paths import Files

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._format.engines import Empty
+from .._format.decode.engines import Empty
 from .._native import backend, kernels
 from .._order.blocks import Ints
 from .._ragged import Array, Ragged, pad, slices, splits_of, unchecked_ragged

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._format.engines import Empty
+from .._format.decode.engines import Empty
 from .._native import backend, kernels
 from .._options import Pack, cuts_rows
 from .._order.blocks import Ints

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._format.engines import Empty
+from .._format.decode.engines import Empty
 from .._order.blocks import Ints
 from .._ragged import Ragged
 from .columns import Columns, join_column, take

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from .._format.frames import HEADER_BYTES, find_header
-from .._format.index import SIDECAR_MAGIC
-from .._format.sniff import detect_compression, not_a_tfrecord, starts_with_record
+from .._format.framing.frames import HEADER_BYTES, find_header
+from .._format.framing.index import SIDECAR_MAGIC
+from .._format.framing.sniff import detect_compression, not_a_tfrecord, starts_with_record
 from .._options import MIB
 from .._tasks.parallel import map_parallel
 from .atomic import local_path

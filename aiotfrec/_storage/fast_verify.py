@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._format.frames import FRAME_BYTES, Stop, header_length, scan, scan_ahead
+from .._format.framing.frames import FRAME_BYTES, Stop, header_length, scan, scan_ahead
 from .._native import backend, kernels
 from .._options import MIB
 from .descriptors import open_for_reading

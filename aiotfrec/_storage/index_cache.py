@@ -6,7 +6,7 @@ import os
 import sys
 
 from .._errors import logger
-from .._format.index import SIDECAR_SUFFIX
+from .._format.framing.index import SIDECAR_SUFFIX
 from .atomic import write_whole
 from .files import File
 

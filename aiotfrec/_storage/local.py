@@ -10,7 +10,7 @@ from typing import Any
 import aiofiles.os
 
 from .._buffers import BufferPool
-from .._format.frames import Buffer
+from .._format.framing.frames import Buffer
 from .._tasks.threads import DaemonPool
 from .atomic import write_whole
 from .batched_calls import call_in_parallel, call_serially, on_thread

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from .._format.index import SIDECAR_SUFFIX
+from .._format.framing.index import SIDECAR_SUFFIX
 
 UNFINISHED_SUFFIX = ".unfinished"
 

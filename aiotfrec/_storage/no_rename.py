@@ -12,7 +12,7 @@ import os
 import tempfile
 from typing import IO
 
-from .._format.frames import HEADER_BYTES, header_length
+from .._format.framing.frames import HEADER_BYTES, header_length
 from .outputs import Ranges, errors_name, unfinished_name
 
 _NO_RENAME = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM}

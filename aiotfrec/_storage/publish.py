@@ -16,8 +16,8 @@ import contextlib
 import os
 
 from .._errors import logger
-from .._format.frames import HEADER_BYTES, frame
-from .._format.index import SIDECAR_SUFFIX
+from .._format.framing.frames import HEADER_BYTES, frame
+from .._format.framing.index import SIDECAR_SUFFIX
 from . import names
 from .files import public
 from .outputs import Destination, Step, backup_path, write_small

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._buffers import BufferPool
-from .._format.frames import Buffer, scan_ahead
+from .._format.framing.frames import Buffer, scan_ahead
 from .._native import backend, kernels
 from .batched_calls import call_serially
 from .descriptors import SharedDescriptor, open_for_reading

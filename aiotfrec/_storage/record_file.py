@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import logger
-from .._format.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
-from .._format.inflate import WINDOW_BITS
-from .._format.records import Chunk
+from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
+from .._format.framing.inflate import WINDOW_BITS
+from .._format.framing.records import Chunk
 from .._options import MIB, compression_name
 from . import names
 from .atomic import LocalDestination, local_path

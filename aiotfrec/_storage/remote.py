@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import missing_extra
-from .._format.frames import Buffer
+from .._format.framing.frames import Buffer
 from .._options import Limits
 from .._tasks.threads import DaemonPool
 from .failures import is_missing

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.frames import frame
+from .._format.framing.frames import frame
 from .._options import MIB, whole_number
 from . import names
 from .files import public

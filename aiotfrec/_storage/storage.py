@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from .._buffers import BufferPool
 from .._errors import StorageError
-from .._format.frames import Buffer
+from .._format.framing.frames import Buffer
 from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool

@@ -10,11 +10,11 @@ import pyarrow as pa
 from .._buffers import Allowance
 from .._errors import DecodeError
 from .._features import BYTES, FeatureMap, VarLenFeature
-from .._format import fallback
-from .._format.decode import Decoded, Decoder
-from .._format.engines import Empty, Source
-from .._format.fields import Field
-from .._format.padded import Batching
+from .._format.decode import fallback
+from .._format.decode.decoder import Decoded, Decoder
+from .._format.decode.engines import Empty, Source
+from .._format.decode.fields import Field
+from .._format.decode.padded import Batching
 from .._ragged import Array, Ragged
 from .arrays import arrow_array
 

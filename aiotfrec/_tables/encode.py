@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import logger
-from .._format.encode_columns import FlatColumn, frame_rows
-from .._format.frames import FRAME_BYTES
+from .._format.encode.columns import FlatColumn, frame_rows
+from .._format.framing.frames import FRAME_BYTES
 from .._options import GIB, MIB
 from .._ragged import Array, splits_of
 

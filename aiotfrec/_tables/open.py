@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from .._dataset.sample import infer_schema, inferred_decoder, record_bytes
 from .._features import FeatureMap
-from .._format.decode import Decoder
-from .._format.infer import TableInference
+from .._format.decode.decoder import Decoder
+from .._format.decode.infer import TableInference
 from .._io.context import IOContext, start_job
 from .._io.spec import FileSpec
 from .._options import MIB

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from .._buffers import Allowance
 from .._features import FeatureMap
-from .._format.decode import Decoded, Decoder
-from .._format.engines import Empty, Source, as_payloads
-from .._format.padded import Batching
+from .._format.decode.decoder import Decoded, Decoder
+from .._format.decode.engines import Empty, Source, as_payloads
+from .._format.decode.padded import Batching
 from .._rows.padding import FILE, MASK, RECORD, SOURCE
 from .arrays import arrow_array
 from .decode import TableDecoder

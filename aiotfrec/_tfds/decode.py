@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._errors import DecodeError
-from .._format.decode import Decoder
-from .._format.engines import Empty
-from .._format.images import require_pillow
+from .._format.decode.decoder import Decoder
+from .._format.decode.engines import Empty
+from .._format.images.pixels import require_pillow
 from .layout import Batch, Leaf
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from .._features import BYTES, IMAGE_CHANNELS, FeatureBase, FixedLenFeature, VarLenFeature, as_dtype
 from .._format.codecs import BadValueError, Codec, CodedFeature, raw_codec
-from .._format.fields import StepsFeature
-from .._format.images import decode_image, to_pixels
+from .._format.decode.fields import StepsFeature
+from .._format.images.pixels import decode_image, to_pixels
 from .._options import GIB
 from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
 

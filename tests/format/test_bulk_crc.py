@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiotfrec._format import frames
+from aiotfrec._format.framing import frames
 
 from support import framed
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import aiotfrec
 from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Ragged, RawFeature, VarLenFeature
 from aiotfrec._buffers import Allowance
-from aiotfrec._format.decode import Decoder
-from aiotfrec._format.padded import Batching
+from aiotfrec._format.decode.decoder import Decoder
+from aiotfrec._format.decode.padded import Batching
 
 INTS = st.integers(0, 63).flatmap(lambda bits: st.integers(-(2**bits), 2**bits - 1))
 VALUES = {

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiotfrec._buffers import BufferPool
-from aiotfrec._format import checksummed, frames, resync
-from aiotfrec._format.framer import Bounds, Framer
-from aiotfrec._format.inflate import Inflater
-from aiotfrec._format.records import Chunk, RecordRefs, payloads
+from aiotfrec._format.framing import checksummed, frames, resync
+from aiotfrec._format.framing.framer import Bounds, Framer
+from aiotfrec._format.framing.inflate import Inflater
+from aiotfrec._format.framing.records import Chunk, RecordRefs, payloads
 
 from support import COMPRESS, framed, header
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import aiotfrec
 from aiotfrec import CenterCrop, DecodeError, ImageFeature, RandomCrop, Shard, Shuffle, decode_images
-from aiotfrec._format import image_codec
-from aiotfrec._format.crops import DRAWS, boxes_of
+from aiotfrec._format.images import codec as image_codec
+from aiotfrec._format.images.crops import DRAWS, boxes_of
 
 from pictures import JPEG_KINDS, coordinates, damaged, encoded, jpeg, scene
 from support import ID, ROOT

@@ -9,7 +9,7 @@ import pytest
 
 import aiotfrec
 from aiotfrec import DecodeError, FixedLenFeature, Ragged
-from aiotfrec._format import decode
+from aiotfrec._format.decode import decoder as decode
 
 import conformance
 from support import flat, python, settle

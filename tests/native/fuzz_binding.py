@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aiotfrec._format.images import Box, decode_image, to_pixels
+from aiotfrec._format.images.pixels import Box, decode_image, to_pixels
 
 folder, seconds = Path(sys.argv[1]), float(sys.argv[2])
 sys.path += [str(folder), str(Path(__file__).parent.parent)]

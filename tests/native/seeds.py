@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from aiotfrec import encode_sequence_example
-from aiotfrec._format.frames import frame
+from aiotfrec._format.framing.frames import frame
 
 rng = random.Random(0)
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from aiotfrec import DataLossError, Limits, Shuffle, StorageError, stream
-from aiotfrec._format.decode import Decoder
+from aiotfrec._format.decode.decoder import Decoder
 
 from support import (
     ID,

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import aiotfrec
-from aiotfrec._format.sniff import not_a_tfrecord, starts_with_record
+from aiotfrec._format.framing.sniff import not_a_tfrecord, starts_with_record
 from aiotfrec._pipeline.settings import Settings
 from aiotfrec._stream import Stream
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from aiotfrec._buffers import BufferPool
-from aiotfrec._format.frames import scan
+from aiotfrec._format.framing.frames import scan
 from aiotfrec._native import backend
 from aiotfrec._storage.descriptors import SharedDescriptor
 from aiotfrec._storage.files import ChangedError

@@ -8,7 +8,7 @@ import pytest
 
 import aiotfrec
 from aiotfrec import DataLossError, write_shards
-from aiotfrec._format.index import parse_index, sample_digest
+from aiotfrec._format.framing.index import parse_index, sample_digest
 from aiotfrec._storage.atomic import AtomicFile, LocalDestination
 
 from support import framed, ids, python

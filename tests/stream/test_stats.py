@@ -4,7 +4,7 @@ import time
 import pytest
 
 from aiotfrec import Limits, stream
-from aiotfrec._format.decode import Decoder
+from aiotfrec._format.decode.decoder import Decoder
 
 from support import ID, make_files
 

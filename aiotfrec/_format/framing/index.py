@@ -7,7 +7,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from .._options import BLOCK_BYTES
+from ..._options import BLOCK_BYTES
 
 SIDECAR_SUFFIX = ".aioidx"
 VERSION = 1

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._buffers import Allowance
-from .._features import BYTES
-from .._options import KIB
-from .._ragged import splits_of
-from . import protos
+from ..._buffers import Allowance
+from ..._features import BYTES
+from ..._options import KIB
+from ..._ragged import splits_of
+from .. import protos
+from ..framing.records import RecordRefs, payload_views
 from .engines import BYTES_OBJECT_BYTES, NEEDS_FALLBACK, UNKNOWN_KEY, Flat, Key, Outcome, Source
 from .fallback import PARSE_ERRORS
 from .fields import Field, Layout
 from .padded import Batching
-from .records import RecordRefs, payload_views
 from .wire import parse_all
 
 _GROUP_BYTES, _GROUP_RECORDS = 1024 * KIB, 64

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._buffers import BufferPool
+from ..._buffers import BufferPool
 from .frames import FRAME_BYTES, HEADER_BYTES, Scan, Stop, header_length, scan
 from .records import Chunk, CorruptRange
 from .sniff import not_a_tfrecord

@@ -9,7 +9,7 @@ import numpy as np
 from crc32c import crc32c
 from numpy.typing import NDArray
 
-from .._native import backend, kernels
+from ..._native import backend, kernels
 from .bulk_crc import MASK_DELTA, bulk_crc_matches
 
 HEADER_BYTES = 12

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import DataLossError
+from ..._errors import DataLossError
 from .checksummed import ChecksummedBuffer
 from .framer import BAD_LENGTH, BAD_PAYLOAD, Bounds, truncation
 from .frames import FRAME_BYTES, HEADER_BYTES, Scan, find_header, header_length, mask, scan

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import DecodeError
-from .._features import FixedLenFeature, FixedLenSequenceFeature, Schema, VarLenFeature
-from .._native import backend
-from . import protos
-from .decode import Decoder
+from ..._errors import DecodeError
+from ..._features import FixedLenFeature, FixedLenSequenceFeature, Schema, VarLenFeature
+from ..._native import backend
+from .. import protos
+from ..framing.records import Place, RecordRefs, payloads
+from .decoder import Decoder
 from .engines import Key
 from .fallback import PARSE_ERRORS, USE_RECORDS, map_of
 from .fields import KIND_DTYPES, OptionalFeature
-from .records import Place, RecordRefs, payloads
 
 _FIRST_SLICE_RECORDS, _SLICE_RECORDS = 8, 256  # Python looks at all of the first slice.
 

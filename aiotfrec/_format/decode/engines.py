@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._buffers import Allowance
-from .._features import BYTES
-from .._native import kernels
-from .._ragged import Array
+from ..._buffers import Allowance
+from ..._features import BYTES
+from ..._native import kernels
+from ..._ragged import Array
+from ..framing.records import RecordRefs, payloads
 from .fields import KINDS, Field, Layout
 from .padded import Batching
-from .records import RecordRefs, payloads
 
 NEEDS_FALLBACK, UNKNOWN_KEY = 1, 2  # as in example.h
 BYTES_OBJECT_BYTES = 80  # what a bytes value takes besides its content: its header, and the pointers to it

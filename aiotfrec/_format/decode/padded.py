@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._ragged import Array, Ragged, splits_of, take_ranges
+from ..._ragged import Array, Ragged, splits_of, take_ranges
 
 
 class Batching(NamedTuple):

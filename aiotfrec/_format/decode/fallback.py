@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf.message import DecodeError as ProtobufError
 
-from .._errors import DecodeError
-from .._features import ImageFeature, VarLenFeature, dtype_name
-from . import protos
+from ..._errors import DecodeError
+from ..._features import ImageFeature, VarLenFeature, dtype_name
+from .. import protos
 from .fields import KIND_DTYPES, Field, Layout
 from .wire import parse_all
 

@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._buffers import Allowance
-from .._errors import DecodeError, logger
-from .._features import BYTES, FeatureMap
-from .._native import backend
-from .._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
+from ..._buffers import Allowance
+from ..._errors import DecodeError, logger
+from ..._features import BYTES, FeatureMap
+from ..._native import backend
+from ..._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
+from ..codecs import ARRAY_BYTES, view_raw
+from ..images.crops import Draws
 from . import fallback
-from .codecs import ARRAY_BYTES, view_raw
-from .crops import Draws
 from .engines import (
     BYTES_OBJECT_BYTES,
     NEEDS_FALLBACK,

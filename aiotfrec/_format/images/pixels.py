@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._errors import missing_extra
-from .._native import backend, kernels
-from .._ragged import Array
-from .codecs import BadValueError
-from .image_metadata import without_metadata
+from ..._errors import missing_extra
+from ..._native import backend, kernels
+from ..._ragged import Array
+from ..codecs import BadValueError
+from .metadata import without_metadata
 
 if TYPE_CHECKING:
     from PIL.Image import Image

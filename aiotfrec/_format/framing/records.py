@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import DataLossError
-from .._native import backend, kernels
+from ..._errors import DataLossError
+from ..._native import backend, kernels
 from .frames import payload_at
 
 HOLE = -1  # The ref of a lost record that keeps its place.

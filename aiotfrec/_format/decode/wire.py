@@ -7,7 +7,7 @@ loses values. It also keeps a map entry with an unknown field, which the one in 
 from collections.abc import Iterable
 from typing import Any
 
-from . import protos
+from .. import protos
 
 _VARINT, _DELIMITED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
 _FIXED_BYTES = {1: 8, 5: 4, _GROUP_START: 0, _GROUP_END: 0}

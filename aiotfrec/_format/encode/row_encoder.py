@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from .._errors import logger
-from .._ragged import Ragged
-from .encode import build_example, is_table, serialized
+from ..._errors import logger
+from ..._ragged import Ragged
+from .examples import build_example, is_table, serialized
 
 _COPY = "to copy records, run `aiotfrec convert`, or write each item of each batch of aiotfrec.records()"
 _TABLE = "to write a table, use aiotfrec.arrow.write()"

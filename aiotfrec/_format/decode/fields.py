@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import out_of_memory
-from .._features import (
+from ..._errors import out_of_memory
+from ..._features import (
     BYTES,
     FeatureBase,
     FeatureMap,
@@ -23,9 +23,9 @@ from .._features import (
     as_feature,
     dtype_name,
 )
-from .._ragged import Array, object_array
-from .codecs import Codec, CodedFeature, raw_codec, tensor_codec
-from .image_codec import image_codec
+from ..._ragged import Array, object_array
+from ..codecs import Codec, CodedFeature, raw_codec, tensor_codec
+from ..images.codec import image_codec
 
 KINDS = ("bytes_list", "float_list", "int64_list")  # in the order of their field numbers
 KIND_DTYPES = dict(zip(KINDS, ("bytes", "float32", "int64"), strict=True))

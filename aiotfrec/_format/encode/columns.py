@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._native import backend, kernels
-from .._ragged import Array, splits_of
-from . import protos
-from .fields import KINDS
-from .frames import frame
+from ..._native import backend, kernels
+from ..._ragged import Array, splits_of
+from .. import protos
+from ..decode.fields import KINDS
+from ..framing.frames import frame
 
 
 class FlatColumn(NamedTuple):

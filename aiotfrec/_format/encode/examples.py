@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._ragged import Array, Ragged
-from . import protos
+from ..._ragged import Array, Ragged
+from .. import protos
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _MESSAGE_KINDS = {"BytesList": "bytes_list", "FloatList": "float_list", "Int64List": "int64_list"}

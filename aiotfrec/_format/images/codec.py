@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._buffers import Allowance
-from .._features import IMAGE_MODES, ImageFeature
-from .._native import turbo
-from .._ragged import Array
-from .codecs import ARRAY_BYTES, BadValueError, Codec
+from ..._buffers import Allowance
+from ..._features import IMAGE_MODES, ImageFeature
+from ..._native import turbo
+from ..._ragged import Array
+from ..codecs import ARRAY_BYTES, BadValueError, Codec
 from .crops import Draws, boxes_of, needs_draws
-from .images import MAX_PIXELS, Box, decode_image, require_pillow, to_pixels
+from .pixels import MAX_PIXELS, Box, decode_image, require_pillow, to_pixels
 
 if TYPE_CHECKING:
     from PIL.Image import Image

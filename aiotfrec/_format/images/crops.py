@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .._features import CenterCrop, ImageFeature, RandomCrop
+from ..._features import CenterCrop, ImageFeature, RandomCrop
 
 _ATTEMPTS = 10
 # A record's draws, each from 0 to 1: whether to flip; the box's place; and each attempt's area and ratio.

@@ -1,0 +1,1 @@
+"""From rows or columns of values to serialized Examples."""
