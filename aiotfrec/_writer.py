@@ -16,11 +16,11 @@ from ._format.framing.frames import frame
 from ._options import MIB
 from ._paths import PathLike
 from ._storage.files import public
-from ._storage.outputs import Destination
-from ._storage.record_file import RecordFile, destination_of, writing_compression
-from ._storage.shard_set import ShardSet
 from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
+from ._writing.outputs import Destination
+from ._writing.record_file import RecordFile, destination_of, writing_compression
+from ._writing.shard_set import ShardSet
 
 T = TypeVar("T")
 

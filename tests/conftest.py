@@ -21,4 +21,4 @@ def no_backoff(monkeypatch):
 @pytest.fixture
 def python_reads(monkeypatch):
     """Have local files read through `os`, where a test can stand in for the storage."""
-    monkeypatch.setattr("aiotfrec._storage.reads.backend", "portable")
+    monkeypatch.setattr("aiotfrec._storage.local.reads.backend", "portable")

@@ -238,9 +238,9 @@ def test_version_and_a_closed_pipe(tmp_path):
 def test_a_bar_on_a_terminal_and_nothing_left_after_ctrl_c(tmp_path, number):
     (path,) = make_files(tmp_path, [9])
     code = """
-import signal, time, aiotfrec._cli, aiotfrec._storage.reads
+import signal, time, aiotfrec._cli, aiotfrec._storage.local.reads
 signal.signal(signal.SIGINT, signal.default_int_handler)
-aiotfrec._storage.reads.FileReader.read = lambda *_: time.sleep(600)
+aiotfrec._storage.local.reads.FileReader.read = lambda *_: time.sleep(600)
 aiotfrec._cli.main()
 """
     ours, theirs = pty.openpty()

@@ -7,7 +7,7 @@ from itertools import islice, zip_longest
 
 from .._format.codecs import BadValueError
 from .._format.images.pixels import decode_image, require_pillow, to_pixels
-from .._storage.atomic import write_whole
+from .._writing.atomic import write_whole
 from .output import complain, visible
 
 _CELL, _GAP, _CAPTION = 128, 6, 14  # pixels

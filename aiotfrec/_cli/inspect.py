@@ -15,7 +15,7 @@ from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
-from .._storage.audit import tfds_splits
+from .._listing.shard_sets import tfds_splits
 from .._storage.files import File, public
 from .contact_sheet import check_target, draw_sheet
 from .feature_stats import DatasetStats

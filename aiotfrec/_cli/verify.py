@@ -10,12 +10,12 @@ from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
 from .._io.spec import FileSpec
-from .._storage.audit import absent_shards, duplicates, missing_shards
-from .._storage.contents import check_records_target
+from .._listing.contents import check_records_target
+from .._listing.names import listed
+from .._listing.shard_sets import absent_shards, duplicates, missing_shards
 from .._storage.files import File, public
-from .._storage.names import listed
 from .._storage.places import place_of
-from .._storage.record_file import RecordFile, destination_of, writing_compression
+from .._writing.record_file import RecordFile, destination_of, writing_compression
 from .options import command
 from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
 

@@ -14,10 +14,10 @@ from .._format.framing.frame_batch import FrameBatch, FrameRows
 from .._io.blocking import BlockingIO
 from .._io.spec import FileSpec
 from .._storage.files import File, public
-from .._storage.outputs import Destination
-from .._storage.record_file import RecordFile, destination_of, writing_compression
-from .._storage.scratch import scratch_folder
 from .._writer import open_shards
+from .._writing.outputs import Destination
+from .._writing.record_file import RecordFile, destination_of, writing_compression
+from .._writing.scratch import scratch_folder
 from .sources import list_sources
 from .target import Target, check_target, is_parquet
 

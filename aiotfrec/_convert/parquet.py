@@ -17,7 +17,7 @@ from .._errors import DataLossError, StorageError
 from .._io.blocking import BlockingIO
 from .._options import MIB
 from .._storage.files import File, public
-from .._storage.outputs import Destination, Output
+from .._writing.outputs import Destination, Output
 
 _BATCH_BYTES, _ROW_GROUP_BYTES, _PAGE_BYTES = 4 * MIB, 32 * MIB, MIB
 _LONG_VALUE_BYTES = 4096  # Parquet stores no longer minimum or maximum.

@@ -8,8 +8,8 @@ from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
-from .._storage import names
-from .._storage.contents import check_index_targets
+from .._listing import names
+from .._listing.contents import check_index_targets
 from .._storage.files import File, is_url, public
 from .._storage.places import place_of
 from .._tasks.parallel import map_parallel

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from .._options import MIB
 from .._order.sort_keys import Keys, sort_keys
-from .._storage.scratch import ScratchFile
+from .._writing.scratch import ScratchFile
 
 B = TypeVar("B")
 

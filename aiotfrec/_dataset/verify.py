@@ -13,8 +13,8 @@ from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
 from .._options import MIB
-from .._storage.fast_verify import VerifiedRange, fast_verify
 from .._storage.files import ChangedError, File
+from .._storage.local.fast_verify import VerifiedRange, fast_verify
 from .._tasks.parallel import map_parallel
 
 _RANGE_BYTES = 64 * MIB

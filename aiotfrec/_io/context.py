@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
+from .._listing.find import find_files
 from .._options import MIB, Limits
 from .._storage.files import File
-from .._storage.listing import find_files
 from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
 from .._tasks.limiter import Limiter

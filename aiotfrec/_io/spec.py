@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._listing.find import as_patterns
 from .._options import Limits, check_type, compression_name
 from .._paths import Files
-from .._storage.listing import as_patterns
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._format.framing.records import Chunk, paths_of
+from .._listing.names import listed
 from .._order.backlog import Backlog
 from .._order.blocks import Ints
 from .._order.state import Position
 from .._ragged import splits_of
-from .._storage.names import listed
 
 RecordPosition: TypeAlias = Position | Backlog
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import DecodeError
+from .._listing.names import listed
 from .._order.blocks import Ints
 from .._order.hashing import Purpose, key
 from .._ragged import object_array, splits_of
@@ -26,7 +27,6 @@ from .._rows.layout import Layout, MismatchError
 from .._rows.packed import first_misfit
 from .._rows.padding import FILE, RECORD, SOURCE
 from .._rows.results import as_columns, kept_rows
-from .._storage.names import listed
 from .decode import AnyDecoder
 from .functions import noted
 from .items import ColumnBatch, RecordRows, RowBatch

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._format.framing.frames import Buffer
-from .mounts import ObjectMount
+from .local.mounts import ObjectMount
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 _STORE = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf)://")

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Hashable
 
-from .atomic import local_path
+from .._writing.atomic import local_path
 from .files import is_url, public
-from .remote import filesystem_class
+from .remote.base import filesystem_class
 
 
 def place_of(address: str) -> Hashable:

@@ -11,9 +11,9 @@ from .._options import Limits
 from .._tasks.limiter import Limiter
 from .._tasks.parallel import map_parallel
 from . import failures
-from .descriptors import max_open_files
 from .files import File, public
-from .web import NoRangesError
+from .local.descriptors import max_open_files
+from .remote.web import NoRangesError
 
 T = TypeVar("T")
 R = TypeVar("R")

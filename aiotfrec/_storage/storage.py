@@ -14,24 +14,24 @@ from typing import Any, TypeVar
 from .._buffers import BufferPool
 from .._errors import StorageError
 from .._format.framing.frames import Buffer
+from .._listing.globbing import glob_path, glob_url, without_aliases
 from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
-from .any_fsspec import FsspecBackend
-from .azure import AzureBackend
-from .batched_calls import on_thread
-from .download_cache import DownloadCache
 from .files import Backend, Entry, File, Page, Request, is_url, public, split_url
-from .gcs import GCSBackend
-from .globbing import glob_path, glob_url, without_aliases
-from .http import HTTPBackend
-from .hub import HubBackend
-from .local import LocalBackend
-from .remote import RemoteBackend, filesystem_class
+from .local.backend import LocalBackend
+from .local.batched_calls import on_thread
+from .remote.any_fsspec import FsspecBackend
+from .remote.azure import AzureBackend
+from .remote.base import RemoteBackend, filesystem_class
+from .remote.download_cache import DownloadCache
+from .remote.gcs import GCSBackend
+from .remote.http import HTTPBackend
+from .remote.hub import HubBackend
+from .remote.s3 import S3Backend
+from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
-from .s3 import S3Backend
-from .web import UNKNOWN_SIZE, NoRangesError
 
 T = TypeVar("T")
 

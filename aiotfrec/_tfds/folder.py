@@ -5,9 +5,9 @@ import json
 import os
 import re
 
+from .._listing.find import as_patterns
 from .._paths import PathLike
 from .._storage.files import public
-from .._storage.listing import as_patterns
 from .._storage.storage import Storage
 from .layout import Json
 

@@ -20,7 +20,7 @@ import pytest
 import aiotfrec
 from aiotfrec._dataset import shuffle
 from aiotfrec._format.framing.frame_batch import FrameBatch, FrameRows
-from aiotfrec._storage.scratch import scratch_folder
+from aiotfrec._writing.scratch import scratch_folder
 
 from support import baseline, flat, flip, framed, is_back_to, write
 

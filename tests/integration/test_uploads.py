@@ -13,7 +13,7 @@ import pytest
 
 from aiotfrec import AsyncTFRecordWriter, StorageError, TFRecordWriter, awrite_shards, write_shards
 from aiotfrec._cli import _run
-from aiotfrec._storage import upload, upload_thread
+from aiotfrec._writing import upload, upload_thread
 
 import emulators
 import servers

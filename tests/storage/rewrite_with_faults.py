@@ -14,7 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from aiotfrec import write_shards
-from aiotfrec._storage import upload
+from aiotfrec._writing import upload
 
 STEPS = {"os.rename", "os.remove", "os.link", "shutil.copyfile"}
 

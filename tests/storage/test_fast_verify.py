@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import pytest
 
-from aiotfrec._storage.fast_verify import fast_verify
 from aiotfrec._storage.files import File
+from aiotfrec._storage.local.fast_verify import fast_verify
 
 from support import flip, write
 

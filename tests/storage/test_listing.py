@@ -6,7 +6,7 @@ import re
 import pytest
 
 import aiotfrec
-from aiotfrec._storage.globbing import glob_path
+from aiotfrec._listing.globbing import glob_path
 
 from support import example, ids, write
 

@@ -13,7 +13,7 @@ import pytest
 import aiotfrec
 from aiotfrec import Limits, Shuffle, StorageError, stream
 from aiotfrec._cli import _run
-from aiotfrec._storage.mounts import ObjectMount, object_store_devices
+from aiotfrec._storage.local.mounts import ObjectMount, object_store_devices
 
 from support import (
     ID,
@@ -78,7 +78,7 @@ def files(tmp_path):
 def handles(tmp_path, monkeypatch, files):
     device = tmp_path.stat().st_dev
     monkeypatch.setattr(
-        "aiotfrec._storage.local.object_store_devices", lambda: {device: ObjectMount(256 * KIB, MIB)}
+        "aiotfrec._storage.local.backend.object_store_devices", lambda: {device: ObjectMount(256 * KIB, MIB)}
     )
     return Handles(monkeypatch)
 

@@ -8,10 +8,10 @@ import pytest
 from aiotfrec._buffers import BufferPool
 from aiotfrec._format.framing.frames import scan
 from aiotfrec._native import backend
-from aiotfrec._storage.descriptors import SharedDescriptor
 from aiotfrec._storage.files import ChangedError
-from aiotfrec._storage.local import LocalBackend
-from aiotfrec._storage.reads import FileReader
+from aiotfrec._storage.local.backend import LocalBackend
+from aiotfrec._storage.local.descriptors import SharedDescriptor
+from aiotfrec._storage.local.reads import FileReader
 from aiotfrec._tasks.threads import DaemonPool
 
 from support import flip, write

@@ -13,8 +13,8 @@ import pytest
 
 import aiotfrec
 from aiotfrec import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, encode_example, write_shards
-from aiotfrec._storage.atomic import AtomicFile
 from aiotfrec._writer import open_shards
+from aiotfrec._writing.atomic import AtomicFile
 
 from support import baseline, example, framed, ids, is_back_to, python
 

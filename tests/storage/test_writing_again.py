@@ -9,7 +9,7 @@ import pytest
 import aiotfrec
 from aiotfrec import DataLossError, write_shards
 from aiotfrec._format.framing.index import parse_index, sample_digest
-from aiotfrec._storage.atomic import AtomicFile, LocalDestination
+from aiotfrec._writing.atomic import AtomicFile, LocalDestination
 
 from support import framed, ids, python
 

@@ -15,7 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from aiotfrec import AsyncTFRecordWriter, StorageError, TFRecordWriter, awrite_shards, write_shards
 from aiotfrec._cli import _run
-from aiotfrec._storage import upload, upload_thread
+from aiotfrec._writing import upload, upload_thread
 
 from support import baseline, example, flip, framed, ids, is_back_to, make_files, offset_of, wait_until
 

@@ -1,0 +1,155 @@
+"""Wildcards. The `glob` of fsspec and that of Python both take a failed listing for an empty one."""
+
+import errno
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import TypeAlias
+from urllib.parse import quote
+
+from .._storage.files import Entry, child_url, public, split_url
+from .._tasks.parallel import map_parallel
+from .names import is_passed_over
+
+Lister: TypeAlias = Callable[[str, str], Awaitable[list[Entry]]]  # of a folder, and how its names start
+
+NO_MATCH = "No file matches the pattern"
+_FOLDERS_AT_ONCE = 16
+
+
+async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
+    """Return the matches in order. At each level, a name that exists wins over reading it as a pattern."""
+    head, path, tail = split_url(pattern)
+    parts = path.rstrip("/").split("/")
+    if parts[-1] == "**":
+        parts.append("*")
+
+    first = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    root = Entry("", head + "".join(f"{part}/" for part in parts[:first]) + tail)
+    whole: dict[str, list[Entry]] = {}  # `**` comes back to each folder.
+
+    async def listing(prefix: str, folder: Entry) -> list[Entry]:
+        if folder.path in whole:
+            return whole[folder.path]
+        try:
+            found = await entries(child_url(folder.path, ""), prefix)
+        except FileNotFoundError:
+            if folder is root:  # Any other was listed, and its files would be lost.
+                raise FileNotFoundError(errno.ENOENT, NO_MATCH, public(pattern)) from None
+            raise
+        found = [entry for entry in found if "/" not in entry.name]  # A web page may link to anywhere.
+        return found if prefix else whole.setdefault(folder.path, found)
+
+    async def matches(part: str, folder: Entry) -> list[Entry]:
+        found = await listing(re.split(r"[*?[]", part)[0], folder)
+        spellings = (part, quote(part)) if "http" in head.partition("://")[0] else (part,)
+        exact = [entry for entry in found if entry.name in spellings]
+        matching = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        return [entry for entry in matching if not (entry.is_folder and is_passed_over(entry.name, part))]
+
+    async def subfolders(folder: Entry) -> list[Entry]:
+        found = await listing("", folder)
+        return [entry for entry in found if entry.is_folder and not is_passed_over(entry.name, "**")]
+
+    async def in_each(look: Callable[[Entry], Awaitable[list[Entry]]], folders: list[Entry]) -> list[Entry]:
+        return [entry for found in await map_parallel(look, folders, _FOLDERS_AT_ONCE) for entry in found]
+
+    level = [root]
+    for part in parts[first:-1]:
+        if part == "**":
+            below = level
+            while below := await in_each(subfolders, below):
+                level = level + below
+        else:
+            level = [entry for entry in await in_each(partial(matches, part), level) if entry.is_folder]
+    found = await in_each(partial(matches, parts[-1]), level)
+
+    # An empty object beside a folder of its name only marks that folder.
+    folders = {entry.path: entry for entry in found if entry.is_folder}
+    files = {
+        entry.path: entry
+        for entry in found
+        if not (entry.is_folder or path.endswith("/"))
+        and (entry.path not in folders or (entry.file and entry.file.size))
+    }
+    ending = "" if path.endswith(("/", "/*", "/**")) else "/"  # Saved states rely on this order of links.
+    return sorted((folders | files).values(), key=lambda entry: entry.path.removesuffix(ending))
+
+
+def glob_path(pattern: str, only_folders: bool = False) -> list[str]:
+    """Like a recursive `glob.glob`, but a folder that cannot be listed is an error. It blocks.
+
+    Wildcards do not lead into work folders, nor round a circle of links.
+    """
+    folder, name = os.path.split(pattern)
+    is_literal = not glob.has_magic(folder) or _exists(folder + "/")
+    found: list[str] = []
+    for parent in [folder] if is_literal else glob_path(folder, only_folders=True):
+        if name == "**":
+            if not parent or _exists(parent + "/"):
+                found += [os.path.join(parent, ""), *_below(parent, only_folders, [_real(parent)])]
+        elif glob.has_magic(name):
+            visible = [item for item in _names(parent) if name.startswith(".") or not item.startswith(".")]
+            for item in fnmatch.filter(visible, name):
+                path = os.path.join(parent, item)
+                if not (is_passed_over(item, name) and os.path.isdir(path)):
+                    found.append(path)
+        elif _exists(path := os.path.join(parent, name)):
+            found.append(path if name or "**" in pattern else parent)
+    return found
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder or ".")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _real(folder: str) -> str:
+    return os.path.realpath(folder, strict=True)
+
+
+def _below(folder: str, only_folders: bool, route: list[str]) -> Iterator[str]:
+    """`route` has the real paths of the folders that led here, and of this one."""
+    with os.scandir(folder or ".") as items:
+        visible = [
+            (item.name, item.is_dir(), item.is_symlink()) for item in items if not item.name.startswith(".")
+        ]
+    for name, is_folder, is_link in visible:
+        path = os.path.join(folder, name)
+        if not is_folder:
+            if not only_folders:
+                yield path
+        elif not is_passed_over(name, "**"):
+            real = _real(path) if is_link else os.path.join(route[-1], name)
+            if real not in route:
+                yield path
+                yield from _below(path, only_folders, [*route, real])
+
+
+def without_aliases(paths: list[str]) -> set[str]:
+    """Of paths that reach one file through links to its folder, keep the most direct. It blocks."""
+    real = {folder: _real(folder) for folder in set(map(os.path.dirname, paths))}
+
+    def shared_ending(path: str) -> int:
+        folder = os.path.dirname(path)
+        return len(os.path.commonprefix([folder[::-1], real[folder][::-1]]))  # noqa: RUF071
+
+    chosen: dict[tuple[str, str], str] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        if (first := chosen.setdefault((real[folder], name), path)) != path:
+            chosen[real[folder], name] = max(first, path, key=shared_ending)
+    return set(chosen.values())

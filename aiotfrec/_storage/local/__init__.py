@@ -1,0 +1,1 @@
+"""Reading files on a disk or a mount."""

@@ -1,0 +1,1 @@
+"""Reading URLs: a back end for each service."""

@@ -1,0 +1,112 @@
+"""Any other fsspec file system, and chains of them, through fsspec's blocking API on threads."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import posixpath
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ..._options import Limits
+from ..._tasks.threads import DaemonPool
+from ..files import Entry, File, Page, child_url, split_url
+from .base import Identity, RemoteBackend, check_version, validators
+
+T = TypeVar("T")
+
+# The first ones survive an edit of the metadata.
+_VERSION_FIELDS = (
+    *("generation", "blob_id", "xet_hash", "ETag", "etag"),
+    *("mtime", "LastModified", "last_modified", "updated", "created"),
+)
+
+
+class FsspecBackend(RemoteBackend):
+    """A file system whose reads say nothing of the version, so each is followed by a look at the file."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
+        super().__init__(url, options, limits, threads)
+        self._lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        # An archive has one file position, a cache shows files that it is still filling, and FTP has
+        # one connection. The threads need a lock too, since a call that has timed out goes on.
+        if "::" in url or url.startswith(("tar:", "libarchive:", "ftp:")):
+            self.turn, self._lock = asyncio.Lock(), threading.Lock()
+
+    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
+        def entries(fs: Any, path: str) -> list[Entry]:
+            fs.invalidate_cache(path)
+            found = [(info["name"].rstrip("/"), info["type"]) for info in fs.ls(path, detail=True)]
+            named = [(posixpath.basename(at), kind) for at, kind in found if at.strip("/") != path.strip("/")]
+            return [Entry(name, child_url(folder, name), kind == "directory") for name, kind in named]
+
+        return Page(await self._call(entries, folder))
+
+    async def write(self, path: str, data: bytes) -> None:
+        await self._call(lambda fs, inner: fs.pipe_file(inner, data), path)
+
+    async def _connect(self) -> Any:
+        from fsspec.archive import AbstractArchiveFileSystem
+        from fsspec.core import url_to_fs
+
+        # Copies, since fsspec writes into the options of each link.
+        options = {name: dict(item) if type(item) is dict else item for name, item in self._options.items()}
+        options.pop("asynchronous", None)
+        fs, _ = await self._threads.submit(lambda: url_to_fs(self._url, **options))
+        if isinstance(fs, AbstractArchiveFileSystem) and hasattr(fs, "close"):
+            self._closing.callback(self._threads.post, fs.close)
+        return fs
+
+    async def _call(self, function: Callable[[Any, str], T], url: str) -> T:
+        """Call a function with the file system, and the path by which that knows the URL."""
+        from fsspec.core import strip_protocol
+
+        fs = await self._connected()
+        head, path, tail = split_url(url)
+        caches = head.partition("://")[0].rpartition("::")[0]
+        link = head.removeprefix(caches).removeprefix("::") + path + ("" if tail.startswith("::") else tail)
+
+        def locked() -> T:
+            with self._lock:
+                return function(fs, strip_protocol(link))
+
+        return await self._threads.submit(locked)
+
+    async def _stat(self, url: str) -> File:
+        info = await self._call(_current_info, url)
+        if info["type"] == "directory":
+            return self._folder(url)
+        if info.get("size") is None:
+            raise OSError(errno.ESPIPE, "the file system does not say how large the file is")
+        return self._file(url, int(info["size"]), Identity(_validators(info)))
+
+    async def _read(self, file: File, offset: int, size: int) -> bytes:
+        def from_copy(fs: Any, path: str) -> bytes:
+            with fs.open(path, "rb") as copy:
+                if (length := copy.seek(0, os.SEEK_END)) != file.size:
+                    # Worth a retry, since another process may still be writing it.
+                    raise OSError(
+                        errno.EIO, f"the cached copy has {length} bytes, not {file.size}; delete it"
+                    )
+                copy.seek(offset)
+                return bytes(copy.read(size))
+
+        def from_source(fs: Any, path: str) -> bytes:
+            data: bytes = fs.cat_file(path, start=offset, end=offset + size)
+            info = _current_info(fs, path)
+            check_version(file, info["size"], _validators(info))
+            return data
+
+        is_copied = self._url.startswith(("simplecache::", "filecache::"))
+        return await self._call(from_copy if is_copied else from_source, file.address)
+
+
+def _current_info(fs: Any, path: str) -> Mapping[str, Any]:
+    fs.invalidate_cache(path)
+    info: Mapping[str, Any] = fs.info(path)
+    return info
+
+
+def _validators(info: Mapping[str, Any]) -> dict[str, str]:
+    return validators(**{name: info.get(name) for name in _VERSION_FIELDS})

@@ -1,0 +1,157 @@
+"""What the back ends for URLs share: a client that is made on first use, and the check of versions."""
+
+import asyncio
+import contextlib
+import errno
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..._errors import missing_extra
+from ..._format.framing.frames import Buffer
+from ..._options import Limits
+from ..._tasks.threads import DaemonPool
+from ..failures import is_missing
+from ..files import ChangedError, File, Page, Request, public
+
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a", "http", "https"), ("s3fs and aiohttp", "remote")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
+    "hf": ("huggingface_hub", "hf"),
+}
+
+
+def filesystem_class(url: str) -> Any:
+    """Import what a URL needs, or say what to install."""
+    protocol = url.partition("://")[0].partition("::")[0]
+    try:
+        import fsspec
+    except ImportError as error:
+        raise missing_extra(f"Using {protocol}:// URLs", "fsspec", "remote") from error
+    try:
+        return fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        if protocol in _EXTRAS:
+            raise missing_extra(f"Using {protocol}:// URLs", *_EXTRAS[protocol]) from error
+        raise  # fsspec's message names the package.
+
+
+class Identity(NamedTuple):
+    """What a back end keeps in a remote `File`, to read the version that was listed."""
+
+    validators: dict[str, str]  # such as an ETag, by kind; first those that only new content changes
+    key: Any = None  # where an object store keeps it
+    ranges: bool = True  # whether the server honours `Range`
+
+
+class RemoteBackend(ABC):
+    """The base of the back ends for URLs. It answers one request after another; `Storage` overlaps them."""
+
+    local = False
+    lists_files = False
+    turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
+
+    def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
+        self._url, self._limits, self._threads = url, limits, threads
+        # As in fsspec, options may stand under the name of their protocol.
+        self._options = dict(options)
+        self._options = {**self._options.pop(url.partition(":")[0], {}), **self._options}
+        self._client: Any = None
+        self._connecting = asyncio.Lock()
+        self._closing = contextlib.AsyncExitStack()
+
+    async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
+        start = time.perf_counter()
+        files: list[File | None] = []
+        for path in paths:
+            try:
+                files.append(await self._stat(path))
+            except Exception as error:
+                if not is_missing(error):
+                    raise
+                files.append(None)
+        return files, time.perf_counter() - start
+
+    async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
+        start = time.perf_counter()
+        results = []
+        for file, offset, size in requests:
+            data = await self._read(file, offset, size)
+            if len(data) != size:
+                raise OSError(errno.EIO, f"asked for {size} bytes at {offset}, but got {len(data)}")
+            results.append(Buffer(memoryview(data)))
+        return results, time.perf_counter() - start
+
+    @abstractmethod
+    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page: ...
+
+    @abstractmethod
+    async def write(self, path: str, data: bytes) -> None: ...
+
+    def forget(self, file: File) -> None:  # noqa: B027
+        """Nothing stays open for a file."""
+
+    async def aclose(self) -> None:
+        await self._closing.aclose()
+
+    @abstractmethod
+    async def _connect(self) -> Any:
+        """Make the client, and tell `_closing` how to close it."""
+
+    @abstractmethod
+    async def _stat(self, url: str) -> File | None: ...
+
+    @abstractmethod
+    async def _read(self, file: File, offset: int, size: int) -> bytes: ...
+
+    async def _connected(self) -> Any:
+        if self._client is None:
+            async with self._connecting:
+                if self._client is None:
+                    self._client = await self._connect()
+        return self._client
+
+    def _own_filesystem(self, url: str = "", **options: Any) -> Any:
+        """Make a file system that no other job shares, since its sessions will belong to our loop."""
+        from fsspec.core import url_to_fs
+
+        options = self._options | {"asynchronous": True, "skip_instance_cache": True} | options
+        return url_to_fs(url or f"{self._url.partition(':')[0]}://", **options)[0]
+
+    def _file(self, url: str, size: int, identity: Identity) -> File:
+        version = next(iter(identity.validators.values()), "")
+        return File(public(url), url, url, self, size, version, identity=identity)
+
+    def _folder(self, url: str) -> File:
+        return File(public(url), url, url, self, 0, "", is_folder=True)
+
+
+def validators(**values: Any) -> dict[str, str]:
+    """Keep the values that are known. An ETag may come bare, quoted or marked as weak."""
+    return {kind: str(value).removeprefix("W/").strip('"') for kind, value in values.items() if value}
+
+
+def check_version(file: File, size: int | None, seen: Mapping[str, str]) -> None:
+    """Compare a reply with the listing, by the best validator that both have."""
+    if size is not None and size != file.size:
+        raise ChangedError(f"its size went from {file.size} to {size} bytes")
+    listed = file.identity.validators
+    if (kind := next((kind for kind in listed if kind in seen), None)) and listed[kind] != seen[kind]:
+        raise ChangedError("it was replaced")
+
+
+def byte_range(offset: int, size: int) -> str:
+    return f"bytes={offset}-{offset + size - 1}"
+
+
+def total_size(content_range: str | None) -> int | None:
+    total = (content_range or "").rpartition("/")[2]
+    return int(total) if total.isdigit() else None
+
+
+def check_start(content_range: str | None, offset: int) -> None:
+    """Refuse another range than was asked for. A reply without one starts at the file's first byte."""
+    if not (content_range or "bytes 0-").startswith(f"bytes {offset}-"):
+        raise OSError(errno.EIO, f"asked for bytes from {offset}, but the server sent {content_range!r}")

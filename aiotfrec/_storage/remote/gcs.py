@@ -1,0 +1,81 @@
+"""Google Cloud Storage's JSON API, with the endpoint and the login that gcsfs makes of the options.
+
+The requests are ours, because gcsfs retries each six times, hides its headers, and lists in one call.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from ..failures import is_missing
+from ..files import ChangedError, File
+from .base import validators
+from .object_store import Key, Listed, ObjectStore
+from .web import WebBackend, verbatim
+
+
+class GCSBackend(ObjectStore, WebBackend):
+    """The back end for gs://. Each read names the generation that was listed."""
+
+    async def write(self, path: str, data: bytes) -> None:
+        key = await self._key(path)
+        query = {"uploadType": "media", "name": key.name}
+        headers = {"Content-Type": "application/octet-stream"}
+        async with self._call(f"upload/storage/v1/b/{key.bucket}/o", query, headers, data):
+            pass
+
+    async def _connect(self) -> Any:
+        # Looking for a login can wait for a server.
+        self._fs = await self._threads.submit(lambda: self._own_filesystem(version_aware=True))
+        return await self._new_session(self._fs.session_kwargs)
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, path: str, query: dict[str, Any], headers: dict[str, str], data: bytes | None = None
+    ) -> AsyncIterator[Any]:
+        await self._threads.submit(self._fs.credentials.apply, headers)  # It may renew the token.
+        if payer := self._fs.requester_pays:
+            query = query | {"userProject": payer if isinstance(payer, str) else self._fs.project}
+        text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
+        url = verbatim(f"{self._fs.base.removesuffix('storage/v1/')}{path}?{text}")
+        async with self._request("GET" if data is None else "POST", url, headers, data=data) as response:
+            yield response
+
+    async def _key(self, url: str) -> Key:
+        await self._connected()
+        return Key(*self._fs.split_path(url))
+
+    async def _head(self, key: Key) -> Listed:
+        async with self._call(_path(key), {"generation": key.version}, {}) as response:
+            return _listed(await response.json(content_type=None))
+
+    async def _list(
+        self, bucket: str, prefix: str, token: str | None, limit: int | None
+    ) -> tuple[list[Listed], str | None]:
+        query = {"delimiter": "/", "prefix": prefix, "pageToken": token, "maxResults": limit}
+        async with self._call(f"storage/v1/b/{bucket}/o", query, {}) as response:
+            page = await response.json(content_type=None)
+        found = [*map(_listed, page.get("items", ())), *map(Listed, page.get("prefixes", ()))]
+        return found, page.get("nextPageToken")
+
+    @contextlib.asynccontextmanager
+    async def _get(self, file: File, headers: dict[str, str]) -> AsyncIterator[Any]:
+        query = {"alt": "media", "generation": file.version}
+        # Unless gzip is accepted, an object that is stored with that encoding comes inflated and whole.
+        headers = headers | {"Accept-Encoding": "gzip"}
+        try:
+            async with self._call(f"download/{_path(file.identity.key)}", query, headers) as response:
+                yield response
+        except Exception as error:
+            if is_missing(error):
+                raise ChangedError("it was replaced or deleted") from None
+            raise
+
+
+def _path(key: Key) -> str:
+    return f"storage/v1/b/{key.bucket}/o/{quote(key.name, safe='')}"
+
+
+def _listed(item: dict[str, Any]) -> Listed:
+    return Listed(item["name"], int(item["size"]), validators(generation=item.get("generation")))

@@ -1,0 +1,85 @@
+"""S3, on the aiobotocore client that s3fs makes of the options. s3fs's own reads hide the version."""
+
+import errno
+from typing import Any
+
+from ..files import File
+from .base import byte_range, check_start, check_version, total_size, validators
+from .object_store import Key, Listed, ObjectStore
+
+_OPERATIONS = ("get_object", "head_object", "list_objects_v2", "put_object")
+
+
+class S3Backend(ObjectStore):
+    """The back end for s3://. Each reply's ETag is checked, and there are no retries but ours."""
+
+    async def write(self, path: str, data: bytes) -> None:
+        key = await self._key(path)
+        await self._call("put_object", Bucket=key.bucket, Key=key.name, Body=data)
+
+    async def _connect(self) -> Any:
+        config = {"max_pool_connections": self._limits.readers, "retries": {"total_max_attempts": 1}}
+        config |= self._options.get("config_kwargs") or {}
+        # One client serves all regions, since botocore remembers where it was redirected to.
+        self._fs = self._own_filesystem(config_kwargs=config, version_aware=True, cache_regions=False)
+        client = await self._fs.set_session()
+        self._closing.push_async_callback(client.close)
+        if self._options.get("session") is None:  # We use no dates, and parsing them is most of a listing.
+            self._fs.session.get_component("response_parser_factory").set_parser_defaults(
+                timestamp_parser=str
+            )
+        given = self._fs.s3_additional_kwargs | self._fs.req_kw  # such as a key for encryption
+        self._parameters = {}
+        for operation in _OPERATIONS:
+            model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation])
+            self._parameters[operation] = {
+                name: given[name] for name in given.keys() & model.input_shape.members
+            }
+        return client
+
+    async def _call(self, operation: str, **parameters: Any) -> Any:
+        client = await self._connected()
+        given = {name: value for name, value in parameters.items() if value is not None}
+        return await getattr(client, operation)(**self._parameters[operation] | given)
+
+    async def _key(self, url: str) -> Key:
+        await self._connected()
+        return Key(*self._fs.split_path(url))
+
+    async def _head(self, key: Key) -> Listed:
+        reply = await self._call("head_object", Bucket=key.bucket, Key=key.name, VersionId=key.version)
+        return Listed(key.name, reply["ContentLength"], _validators(reply))
+
+    async def _list(
+        self, bucket: str, prefix: str, token: str | None, limit: int | None
+    ) -> tuple[list[Listed], str | None]:
+        reply = await self._call(
+            "list_objects_v2",
+            Bucket=bucket,
+            Prefix=prefix,
+            Delimiter="/",
+            ContinuationToken=token,
+            MaxKeys=limit,
+        )
+        token = reply.get("NextContinuationToken") if reply.get("IsTruncated") else None
+        if reply.get("IsTruncated", True) and not token:  # botocore takes an empty reply for an empty page.
+            raise OSError(errno.EIO, "the server sent an incomplete listing")
+        found = [Listed(item["Key"], item["Size"], _validators(item)) for item in reply.get("Contents", ())]
+        return found + [Listed(item["Prefix"]) for item in reply.get("CommonPrefixes", ())], token
+
+    async def _read(self, file: File, offset: int, size: int) -> bytes:
+        bucket, name, version = file.identity.key
+        reply = await self._call(
+            "get_object", Bucket=bucket, Key=name, VersionId=version, Range=byte_range(offset, size)
+        )
+        try:
+            check_version(file, total_size(reply.get("ContentRange")), _validators(reply))
+            check_start(reply.get("ContentRange"), offset)
+            data: bytes = await reply["Body"].read()
+            return data
+        finally:
+            reply["Body"].close()
+
+
+def _validators(reply: dict[str, Any]) -> dict[str, str]:
+    return validators(etag=reply.get("ETag"))

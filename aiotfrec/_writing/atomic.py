@@ -1,0 +1,163 @@
+"""Local and mounted files that appear under their names only when they are whole."""
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Sequence
+from typing import IO
+
+from .._storage.files import is_url, public
+from .no_rename import SpooledFile, can_rename
+from .outputs import Output, Ranges, Step, errors_name, unfinished_name, write_small
+
+_FILE_URL = re.compile(r"^(file|local)://(localhost(?=/))?")
+
+
+def local_path(path: str) -> str | None:
+    """Return the path that a path or a file:// URL stands for, and None for any other URL."""
+    path = _local(path)
+    return None if is_url(path) else path
+
+
+def _local(path: str) -> str:
+    return _FILE_URL.sub("", path)
+
+
+class AtomicFile:
+    """An `Output` that is written under a hidden name, and then renamed."""
+
+    def __init__(self, path: str) -> None:
+        self._folder = os.path.dirname(path)
+        folder, name = os.path.split(os.path.realpath(path))
+        self._path = os.path.join(folder, name)
+        self._temporary = os.path.join(folder, unfinished_name(name))
+        with errors_name(path):
+            self._file = open(self._temporary, "xb", buffering=0)  # noqa: SIM115
+
+    def write(self, data: bytes | bytearray) -> None:
+        written = 0
+        with errors_name(self._path):
+            while written < len(data):
+                written += self._file.write(data[written:] if written else data)
+
+    def finish(self, durable: bool = True) -> None:
+        with errors_name(self._path), self._file:
+            if durable:  # Or a crash could leave the name on a file with no content.
+                os.fsync(self._file.fileno())
+
+    def rename(self, path: str) -> None:
+        self._path = os.path.join(self._folder, os.path.basename(path))
+        self._prepare_to_replace()
+
+    def publish(self, sample: Ranges = ()) -> list[bytes]:
+        pieces = []
+        if sample:
+            with open(self._temporary, "rb") as file:
+                pieces = [os.pread(file.fileno(), size, offset) for offset, size in sample]
+        self._prepare_to_replace()
+        os.replace(self._temporary, self._path)
+        return pieces
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.abandon())
+
+    def abandon(self) -> str:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        return self._temporary
+
+    def _prepare_to_replace(self) -> None:
+        _check_replaceable(self._path)
+        with contextlib.suppress(OSError):
+            os.chmod(self._temporary, stat.S_IMODE(os.stat(self._path).st_mode))
+
+
+class LocalDestination:
+    """The folder of `path`, on a disk or a mount, as a `Destination`."""
+
+    def __init__(self, path: str) -> None:
+        # Fixed now, since the program may change its working directory while it writes.
+        self._start = "" if os.path.isabs(_local(path)) else os.getcwd()
+        self._folder = os.path.dirname(self._absolute(path))
+        self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
+
+    def create(self, path: str, provisional: bool = False) -> Output:
+        path = self._absolute(path)
+        _check_replaceable(path)
+        if can_rename(os.path.dirname(os.path.realpath(path))):
+            return AtomicFile(path)
+        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+        return SpooledFile(path, self._spool)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(self._absolute(path))
+
+    def remove(self, path: str) -> None:
+        os.unlink(self._absolute(path))
+
+    def back_up(self, path: str, backup: str) -> bool:
+        if not can_rename(self._folder):
+            return False
+        path, backup = self._absolute(path), self._absolute(backup)
+        try:
+            os.link(path, backup, follow_symlinks=False)
+        except OSError:  # Mounts of object stores have no hard links.
+            os.rename(path, backup)
+        return True
+
+    def clean_up(self, steps: Sequence[Step]) -> bool:
+        try:
+            for path, backup in steps:
+                with contextlib.suppress(FileNotFoundError):
+                    if backup:
+                        os.replace(self._absolute(backup), self._absolute(path))
+                    self.remove(backup or path)  # Renaming one link of a file onto another leaves both.
+        except OSError:
+            return False
+        return True
+
+    def locate(self, path: str) -> str:
+        with contextlib.suppress(FileNotFoundError):  # The working directory may have been deleted.
+            if not self._start or self._start == os.getcwd():
+                return path
+        return self._absolute(path)
+
+    def make_folder(self) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+
+    def names(self) -> list[str]:
+        return os.listdir(self._folder)
+
+    def temporary_folder(self) -> str:
+        # Beside the output, where there is known to be room, if the file system is a full one.
+        return self._folder if can_rename(self._folder) else tempfile.gettempdir()
+
+    def interrupt(self) -> None:
+        """A system call cannot be cut short."""
+
+    def close(self) -> None:
+        if self._spool:
+            with contextlib.suppress(OSError):
+                self._spool.close()
+
+    def _absolute(self, path: str) -> str:
+        return os.path.join(self._start, _local(path))
+
+
+def _check_replaceable(path: str) -> None:
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, "Is a folder", path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"{path} is a device or a pipe; only regular files can be written")
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """`write_small`, for a path on a disk or a mount."""
+    if is_url(path):
+        raise ValueError(f"{public(path)}: only a local or mounted file can be written here")
+    with contextlib.closing(LocalDestination(path)) as destination:
+        write_small(destination, path, data)

@@ -1,0 +1,181 @@
+"""Writing a numbered set of shards. Everything here blocks."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._format.framing.frames import frame
+from .._listing import names
+from .._options import MIB, whole_number
+from .._storage.files import public
+from .outputs import Destination, errors_name
+from .publish import publish_set
+from .record_file import RecordFile, writing_compression
+
+BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
+
+_BATCH_BYTES = MIB
+_DEFAULT_SHARD_BYTES = 256 * MIB
+
+
+class ShardSet:
+    """Writes records as numbered shards, which keep their order when read by name.
+
+    `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left.
+    After an error in adding, it cannot be closed.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        prefix: str,
+        num_shards: int | None,
+        max_bytes: int | None,
+        index: bool,
+        compression: str,
+        rows: int | None,
+    ) -> None:
+        """`rows` is their number, if that is known."""
+        if num_shards is not None and max_bytes is not None:
+            raise ValueError("give num_shards or max_bytes, not both")
+        self._count = None if num_shards is None else whole_number("num_shards", num_shards, 1)
+        self._max_bytes = (
+            _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
+        )
+        if not os.path.basename(prefix):
+            raise ValueError(f"prefix must end in a name, such as {os.path.join(prefix, 'train')!r}")
+        self._compression, self._index = writing_compression(prefix, compression), index
+        self._stem, suffix = names.split_suffix(prefix)
+        self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
+        self._destination, self._rows, self._added = destination, rows, 0
+        self._files: list[RecordFile] = []
+        self._spool: _Spool | None = None
+        self._ended = ""  # why nothing more can be added
+
+    def add(self, payloads: Iterable[bytes]) -> None:
+        with self._all_or_nothing():
+            batch: list[bytes] = []
+            offsets = [0]
+            for framed in map(frame, payloads):
+                batch.append(framed)
+                offsets.append(offsets[-1] + len(framed))
+                if offsets[-1] >= _BATCH_BYTES:
+                    self.add_frames(b"".join(batch), np.array(offsets, np.int64))
+                    batch, offsets = [], [0]
+            self.add_frames(b"".join(batch), np.array(offsets, np.int64))
+
+    def add_frames(self, frames: BytesLike, offsets: NDArray[np.int64]) -> None:
+        """Add the framed records that lie back to back in `frames`, record i at `offsets[i]:offsets[i + 1]`.
+
+        They are not checked. The caller may reuse both buffers afterwards.
+        """
+        if len(offsets) < 2:
+            return
+        with self._all_or_nothing():
+            view = memoryview(frames).cast("B")  # type: ignore[arg-type,unused-ignore]
+            if self._count and self._count > 1 and self._rows is None:
+                if not self._spool:
+                    self._destination.make_folder()
+                    self._spool = _Spool(self._destination.temporary_folder())
+                self._spool.add(view, offsets)
+            else:
+                self._place(view, offsets)
+
+    def close(self) -> list[str]:
+        """Publish the shards, and return their paths."""
+        with self._all_or_nothing():
+            if self._spool:
+                self._rows = self._spool.records
+                for frames, offsets in self._spool.batches():
+                    self._place(frames, offsets)
+                self._spool.close()
+            while len(self._files) < (self._count or 1):
+                self._next_file()
+            self._files[-1].finish()
+            total = len(self._files)
+            paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
+            publish_set(self._destination, self._files, paths)
+        self._files.clear()
+        self._ended = "is closed"
+        return list(map(self._destination.locate, paths))
+
+    def discard(self) -> None:
+        for file in self._files:
+            file.discard()
+        self._destination.close()
+        if self._spool:
+            self._spool.close()
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        if self._ended:
+            raise ValueError(f"the set {public(self._stem)} {self._ended}")
+        try:
+            yield
+        except BaseException:
+            self._ended = "is incomplete, because an earlier write failed"
+            raise
+
+    def _place(self, view: memoryview, offsets: NDArray[np.int64]) -> None:
+        while len(offsets) > 1:
+            taken = self._room(offsets)
+            if not taken:
+                self._next_file()
+                taken = self._room(offsets) or 1  # A record above `max_bytes` gets a shard to itself.
+            self._files[-1].add_frames(view, offsets[: taken + 1])
+            self._added += taken
+            offsets = offsets[taken:]
+
+    def _room(self, offsets: NDArray[np.int64]) -> int:
+        """Return how many of these records belong in the current shard."""
+        records = len(offsets) - 1
+        if not self._files:
+            return 0
+        if not self._count:
+            limit = min(int(offsets[0]) + self._max_bytes - self._files[-1].size, int(offsets[-1]))
+            return max(int(offsets.searchsorted(limit, "right")) - 1, 0)
+        if len(self._files) == self._count:
+            return records
+        end = -(-len(self._files) * max(self._rows or 0, self._count) // self._count)
+        return min(end - self._added, records)
+
+    def _next_file(self) -> None:
+        if self._files:
+            self._files[-1].finish()
+        else:
+            self._destination.make_folder()
+        path = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
+        self._files.append(
+            RecordFile(self._destination, path, self._compression, self._index, provisional=not self._count)
+        )
+
+
+class _Spool:
+    """Equal shards need the number of records, so until that is known they wait in this file in `folder`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self.records = folder, 0
+        self._file = tempfile.TemporaryFile(dir=folder, prefix=".")  # noqa: SIM115
+
+    def add(self, frames: memoryview, offsets: NDArray[np.int64]) -> None:
+        with errors_name(self._folder):
+            self._file.write(len(offsets).to_bytes(8, "little"))
+            self._file.write((offsets - offsets[0]).astype("<i8").tobytes())
+            self._file.write(frames[offsets[0] : offsets[-1]])
+        self.records += len(offsets) - 1
+
+    def batches(self) -> Iterator[tuple[memoryview, NDArray[np.int64]]]:
+        with errors_name(self._folder):
+            self._file.seek(0)
+            while length := int.from_bytes(self._file.read(8), "little"):
+                offsets = np.frombuffer(self._file.read(8 * length), "<i8")
+                yield memoryview(self._file.read(offsets[-1])), offsets
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, flushing fails once more.
+            self._file.close()

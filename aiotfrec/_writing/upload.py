@@ -1,0 +1,245 @@
+"""Writing to URLs through fsspec, in parts.
+
+fsspec's files commit what they hold when they are closed or collected. So a file is uploaded under a hidden
+name, and moved when it is whole. S3 spares the move where the name is known from the start: a multipart
+upload stays invisible until it is completed.
+"""
+
+import contextlib
+import posixpath
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from .._errors import logger
+from .._options import MIB
+from .._storage.files import public, split_query
+from .._storage.remote.base import filesystem_class
+from .outputs import Output, Ranges, Step, unfinished_name
+from .upload_thread import UploadThread
+
+_PART_BYTES = 16 * MIB  # S3 takes 10,000 parts, so 156 GiB.
+_S3 = ("s3://", "s3a://")
+# These have no folders to make, and `makedirs` would create a bucket. Their `mv` takes names for globs.
+_OBJECT_STORES = (*_S3, "gs://", "gcs://", "az://", "abfs://", "abfss://", "hf://", "memory://")
+_COPY_POLL_SECONDS, _COPY_POLLS = 0.5, 360
+
+
+class RemoteDestination:
+    """The folder of `url`, on any fsspec file system, as a `Destination`. It connects on first use."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        if split_query(url)[1]:
+            raise ValueError(
+                f"{public(url)} cannot be written with a query in its URL; logins go in storage_options"
+            )
+        if url.endswith("/"):
+            raise ValueError(f"{public(url)} cannot be written: the URL must end in a file's name")
+        self._url, self._options = url, dict(options or {})
+        self._is_object_store = url.rpartition("::")[2].startswith(_OBJECT_STORES)
+        self._thread = UploadThread(self._options)
+        self._fs: Any = None
+        self._folder = ""
+
+    def create(self, path: str, provisional: bool = False) -> Output:
+        fs, in_place = self._connect(), self._url.startswith(_S3) and not provisional
+        return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+
+    def exists(self, path: str) -> bool:
+        fs = self._connect()
+        with contextlib.suppress(FileNotFoundError):  # Not `fs.exists`, to which any error means no.
+            self._thread.call(path, lambda: _uncached(fs).info(self._inner(path)))
+            return True
+        return False
+
+    def remove(self, path: str) -> None:
+        fs = self._connect()
+        self._thread.call(path, lambda: fs.rm_file(self._inner(path)))
+
+    def back_up(self, path: str, backup: str) -> bool:
+        fs, source, target = self._connect(), self._inner(path), self._inner(backup)
+        size = self._thread.call(path, lambda: _uncached(fs).size(source))
+
+        def copy() -> None:
+            if self._is_object_store:
+                _copy(fs, source, target, size)
+            else:
+                fs.mv(source, target)
+
+        self._thread.call(path, copy, size)
+        return True
+
+    def clean_up(self, steps: Sequence[Step]) -> bool:
+        fs = self._connect()
+
+        def restore(source: str, target: str) -> None:
+            if self._is_object_store:
+                _copy(fs, source, target, _uncached(fs).size(source))
+                fs.rm_file(source)
+            else:
+                fs.mv(source, target)
+
+        def take_steps() -> None:
+            for path, backup in steps:
+                with contextlib.suppress(FileNotFoundError):
+                    if backup:
+                        restore(self._inner(backup), self._inner(path))
+                    elif _uncached(fs).info(self._inner(path)):  # Clients differ on deleting a missing file.
+                        fs.rm_file(self._inner(path))
+
+        return self._thread.clean_up(take_steps, len(steps))
+
+    def locate(self, path: str) -> str:
+        return path
+
+    def make_folder(self) -> None:
+        fs = self._connect()
+        if not self._is_object_store:
+            self._thread.call(self._url, lambda: fs.makedirs(self._folder, exist_ok=True))
+
+    def names(self) -> list[str]:
+        fs = self._connect()
+        paths = self._thread.call(self._url, lambda: _uncached(fs).ls(self._folder, detail=False))
+        return [posixpath.basename(path) for path in paths]
+
+    def temporary_folder(self) -> str:
+        return tempfile.gettempdir()
+
+    def interrupt(self) -> None:
+        self._thread.interrupt()
+
+    def close(self) -> None:
+        self._thread.close()
+
+    def _connect(self) -> Any:
+        if self._fs is None:
+            filesystem_class(self._url)
+            import fsspec
+
+            fs, path = self._thread.call(self._url, lambda: fsspec.core.url_to_fs(self._url, **self._options))
+            self._folder, name = posixpath.split(path)
+            if name != posixpath.basename(self._url) or (self._is_object_store and not self._folder):
+                raise ValueError(f"{public(self._url)} cannot be written: the URL must end in a file's name")
+            self._fs = fs
+        return self._fs
+
+    def _inner(self, url: str) -> str:
+        return posixpath.join(self._folder, posixpath.basename(url))
+
+
+class Upload:
+    """An `Output` that sends one part while the next is collected.
+
+    `path` is the file system's name for `url`. If `in_place`, the upload is made under that name, and
+    publishing completes it. Otherwise publishing moves it there, `by_copy` or by renaming.
+    """
+
+    def __init__(
+        self, thread: UploadThread, fs: Any, url: str, path: str, in_place: bool, by_copy: bool
+    ) -> None:
+        self._thread, self._fs, self._url, self._by_copy = thread, fs, url, by_copy
+        self._folder, name = posixpath.split(path)
+        self._part, self._size = bytearray(), 0
+        self._sending: Future[Any] | None = None
+        # Only the upload thread uses these two.
+        self._hidden = None if in_place else posixpath.join(self._folder, unfinished_name(name))
+        self._file: Any = None
+        try:
+            thread.call(url, lambda: self._open(self._hidden or path))
+        except BaseException:
+            self.discard()
+            raise
+
+    def write(self, data: bytes | bytearray) -> None:
+        self._part += data
+        self._size += len(data)
+        if len(self._part) >= _PART_BYTES:
+            self._send_part()
+
+    def finish(self, durable: bool = True) -> None:
+        self._send_part()
+        self._wait_for_part()
+        self._thread.call(self._url, self._close, self._size)
+
+    def rename(self, path: str) -> None:
+        self._url = path
+
+    def publish(self, sample: Ranges = ()) -> list[bytes]:
+        url = self._url
+        target = posixpath.join(self._folder, posixpath.basename(url))
+        self._thread.call(url, lambda: self._commit(target), self._size)
+        return self._thread.call(
+            url, lambda: [self._fs.cat_file(target, start=start, end=start + size) for start, size in sample]
+        )
+
+    def discard(self) -> None:
+        self._part = bytearray()
+        self._thread.clean_up(self._abort)
+
+    def abandon(self) -> None:
+        self.discard()
+
+    def _send_part(self) -> None:
+        self._wait_for_part()
+        part, self._part = self._part, bytearray()
+        self._sending = self._thread.start(lambda: self._file.write(part))
+
+    def _wait_for_part(self) -> None:
+        if self._sending:
+            self._thread.result(self._url, self._sending)
+            self._sending = None
+
+    def _open(self, path: str) -> None:
+        self._file = self._fs.open(path, "wb", block_size=_PART_BYTES, autocommit=True)
+        if not self._hidden:
+            # Not as an argument, which would also add the file to the shared client's transaction.
+            self._file.autocommit = False
+
+    def _close(self) -> None:
+        self._file.close()
+        if self._hidden:
+            self._file = None  # It may still hold its last part.
+
+    def _commit(self, target: str) -> None:
+        if not self._hidden:
+            self._file.commit()
+            self._file = None
+        elif self._by_copy:
+            _copy(self._fs, self._hidden, target, self._size)
+            try:
+                self._fs.rm_file(self._hidden)
+            except Exception:  # The file is whole under its name, so the write has not failed.
+                logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
+        else:
+            self._fs.mv(self._hidden, target)
+        self._hidden = None
+
+    def _abort(self) -> None:
+        from fsspec.spec import AbstractBufferedFile
+
+        file, self._file = self._file, None
+        with contextlib.suppress(Exception):
+            if isinstance(file, AbstractBufferedFile):
+                file.closed = True  # Or collecting it would upload the rest.
+                file.discard()
+            elif file is not None:
+                file.close()
+        if self._hidden:
+            self._fs.rm_file(self._hidden)
+
+
+def _copy(fs: Any, source: str, target: str, size: int) -> None:
+    fs.cp_file(source, target)
+    # Azure may answer before a copy is done, and deleting its source would then fail it.
+    for _ in range(_COPY_POLLS):
+        if _uncached(fs).size(target) == size:
+            return
+        time.sleep(_COPY_POLL_SECONDS)
+    raise TimeoutError(f"the copy did not reach its {size} bytes")
+
+
+def _uncached(fs: Any) -> Any:
+    fs.invalidate_cache()
+    return fs
