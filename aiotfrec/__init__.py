@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     )
     from ._io.metrics import SourceStats, StageStats, Stats
     from ._parse import decode_images, decode_raw, parse_example, parse_sequence_example, parse_single_example
-    from ._pipeline.sources import Mix, Source
     from ._random_access import IndexedRecords, open_indexed
+    from ._spec.sources import Mix, Source
     from ._stream import Stream
     from ._tasks.coordinator import Coordinator
     from ._tasks.queues import FIFOQueue, RandomShuffleQueue
@@ -122,7 +122,7 @@ _LAZY = {
     "Int64List SequenceExample",
     "_parse": "decode_images decode_raw parse_example parse_sequence_example parse_single_example",
     "_io.metrics": "SourceStats StageStats Stats",
-    "_pipeline.sources": "Mix Source",
+    "_spec.sources": "Mix Source",
     "_random_access": "IndexedRecords open_indexed",
     "_entry": "records stream",
     "_stream": "Stream",

@@ -7,9 +7,9 @@ from ._dataset.index import count_records
 from ._dataset.sample import infer_schema
 from ._features import Schema
 from ._io.context import start_job
-from ._io.spec import make_spec
 from ._options import Limits
 from ._paths import Files
+from ._spec.files import make_spec
 
 
 def count(

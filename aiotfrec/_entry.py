@@ -7,7 +7,7 @@ import aiotfrec
 
 from ._features import FeatureMap
 from ._paths import Files
-from ._pipeline.options import ReadOptions, spell_out_options
+from ._spec.options import ReadOptions, spell_out_options
 
 if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a type checker needs one.
     import typing_extensions

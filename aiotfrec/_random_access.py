@@ -18,15 +18,15 @@ from ._format.framing.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
 from ._io.context import IOContext, start_job
 from ._io.records import RecordReaders
-from ._io.spec import FileSpec, make_spec
 from ._options import Limits
 from ._order.blocks import BlockTable, Ints
 from ._order.subset import Subset
 from ._paths import Files
-from ._pipeline.decode import AnyDecoder, decode_records
+from ._pipeline.decode.tasks import AnyDecoder, decode_records
 from ._pipeline.lone_source import lone_source, with_options_of
-from ._pipeline.settings import Settings
-from ._pipeline.sources import Source
+from ._spec.files import FileSpec, make_spec
+from ._spec.sources import Source
+from ._spec.stream_spec import Settings
 from ._storage.files import File
 from ._tasks.notifier import running_future, settled
 

@@ -9,18 +9,18 @@ from ._features import FeatureMap
 from ._io.metrics import Metrics, Stats
 from ._order.row_state import RowState
 from ._order.state import State
-from ._pipeline.branch import Stages
-from ._pipeline.decode import AnyDecoder
-from ._pipeline.functions import UserFunction
+from ._pipeline.decode.tasks import AnyDecoder
+from ._pipeline.finish.transform import Transform
 from ._pipeline.items import OutputBatch
-from ._pipeline.options import SavedState, StreamOptions
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
+from ._pipeline.planning import Stages
 from ._pipeline.recipe import Recipe, make_recipe
-from ._pipeline.row_settings import RowSettings
-from ._pipeline.settings import Settings
-from ._pipeline.sources import Input
-from ._pipeline.transform import Transform
+from ._spec.functions import UserFunction
+from ._spec.options import SavedState, StreamOptions
+from ._spec.sources import Input
+from ._spec.start import RowSettings
+from ._spec.stream_spec import Settings
 from ._storage.files import public
 from ._tasks.notifier import running_loop
 

@@ -6,8 +6,8 @@ from typing import Any, Unpack
 from ._errors import missing_extra
 from ._features import FeatureMap
 from ._paths import PathLike
-from ._pipeline.options import ReadOptions
-from ._pipeline.sources import Input
+from ._spec.options import ReadOptions
+from ._spec.sources import Input
 from ._writer import open_shards
 
 try:

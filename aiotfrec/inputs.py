@@ -14,13 +14,13 @@ from ._errors import OutOfRangeError
 from ._format.decode.decoder import PayloadDecoder
 from ._format.framing.frames import FRAME_BYTES
 from ._io.context import IOContext, list_files
-from ._io.spec import FileSpec
 from ._options import Limits, whole_number
-from ._pipeline.branch import Stages
-from ._pipeline.options import StreamOptions
-from ._pipeline.settings import Settings
-from ._pipeline.skip import end_epoch_before_error
+from ._pipeline.decode.skip import end_epoch_before_error
+from ._pipeline.planning import Stages
 from ._ragged import object_array
+from ._spec.files import FileSpec
+from ._spec.options import StreamOptions
+from ._spec.stream_spec import Settings
 from ._storage.files import File, public
 from ._stream import Stream
 from ._tasks.coordinator import Coordinator, current_coordinator

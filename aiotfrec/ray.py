@@ -20,12 +20,9 @@ from ._format.framing.index import FileIndex
 from ._io.context import IOContext, list_files, start_job
 from ._io.decompress import with_compression
 from ._io.records import RecordReaders
-from ._io.spec import FileSpec, make_spec
 from ._options import MIB, Limits
 from ._order.state import fingerprint
 from ._paths import Files
-from ._pipeline.branch import Stages
-from ._pipeline.file_order import send_file
 from ._pipeline.items import EpochEnd, Raw
 from ._pipeline.lone_source import (
     has_own_decoder,
@@ -33,9 +30,12 @@ from ._pipeline.lone_source import (
     with_options_of,
 )
 from ._pipeline.plan import Plan
-from ._pipeline.settings import Settings
-from ._pipeline.sources import Source
+from ._pipeline.planning import Stages
+from ._pipeline.read.file_order import send_file
 from ._ragged import Array, Ragged, splits_of
+from ._spec.files import FileSpec, make_spec
+from ._spec.sources import Source
+from ._spec.stream_spec import Settings
 from ._storage.files import File, public
 from ._stream import Stream
 from ._tasks.channel import Channel

@@ -14,13 +14,13 @@ from ._errors import logger
 from ._features import FeatureMap
 from ._format.decode.decoder import Decoder
 from ._io.context import IOContext, io_thread, list_files
-from ._io.spec import FileSpec, make_spec
 from ._order.subset import Subset
 from ._paths import PathLike
-from ._pipeline.options import ReadOptions, StreamOptions
 from ._pipeline.recipe import make_recipe
-from ._pipeline.settings import RunSettings, Slices
-from ._pipeline.sources import Source
+from ._spec.files import FileSpec, make_spec
+from ._spec.options import ReadOptions, StreamOptions
+from ._spec.sources import Source
+from ._spec.stream_spec import RunSettings, Slices
 from ._storage.files import File, public
 from ._stream import Batch, Stream
 from ._tfds.decode import NestingDecoder

@@ -10,10 +10,10 @@ from .._errors import DecodeError
 from .._format.decode.decoder import PayloadDecoder
 from .._io.context import IOContext
 from .._io.decompress import with_compression
-from .._io.spec import FileSpec
 from .._native import backend, turbo
-from .._pipeline.decode import AnyDecoder
-from .._pipeline.settings import Settings
+from .._pipeline.decode.tasks import AnyDecoder
+from .._spec.files import FileSpec
+from .._spec.stream_spec import Settings
 from .._storage.files import File
 from .._stream import Stream
 from .options import command, stream_options

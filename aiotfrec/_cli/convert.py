@@ -10,9 +10,9 @@ import click
 
 from .._convert.job import Conversion
 from .._convert.target import PARQUET_COMPRESSIONS, RECORD_COMPRESSIONS, Target
-from .._io.spec import FileSpec
 from .._listing.find import as_patterns
 from .._options import MIB
+from .._spec.files import FileSpec
 from .options import command
 from .output import counted, print_json, progress_bar, say
 

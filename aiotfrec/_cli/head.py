@@ -6,11 +6,11 @@ import click
 
 from .._format.decode.decoder import PayloadDecoder
 from .._format.decode.infer import as_example
-from .._io.spec import FileSpec
 from .._options import MIB
-from .._pipeline.branch import Stages
-from .._pipeline.settings import Settings
-from .._pipeline.skip import end_epoch_before_error
+from .._pipeline.decode.skip import end_epoch_before_error
+from .._pipeline.planning import Stages
+from .._spec.files import FileSpec
+from .._spec.stream_spec import Settings
 from .._stream import Stream
 from .options import command, stream_options
 from .output import print_json, say

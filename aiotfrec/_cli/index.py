@@ -5,8 +5,8 @@ from typing import Any
 from .._dataset.index import load_indexes, sample_of
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex
 from .._io.context import IOContext
-from .._io.spec import FileSpec
 from .._listing.contents import check_index_targets
+from .._spec.files import FileSpec
 from .._storage.files import File, split_query
 from .._tasks.parallel import map_parallel
 from .options import command

@@ -14,8 +14,8 @@ from .._format.framing.records import Chunk
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
-from .._io.spec import FileSpec
 from .._listing.shard_sets import tfds_splits
+from .._spec.files import FileSpec
 from .._storage.files import File, public
 from .contact_sheet import check_target, draw_sheet
 from .feature_stats import DatasetStats

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from .._io.spec import FileSpec, make_spec
 from .._options import Limits
-from .._pipeline.options import StreamOptions
+from .._spec.files import FileSpec, make_spec
+from .._spec.options import StreamOptions
 
 
 def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:

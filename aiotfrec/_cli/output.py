@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from .._io.context import IOContext, io_thread, list_files
 from .._io.metrics import Metrics
-from .._io.spec import FileSpec
+from .._spec.files import FileSpec
 from .._storage.files import File
 
 T = TypeVar("T")

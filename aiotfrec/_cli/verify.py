@@ -9,10 +9,10 @@ from .._dataset.verify import FileReport, verify_files
 from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
-from .._io.spec import FileSpec
 from .._listing.contents import check_records_target
 from .._listing.names import listed
 from .._listing.shard_sets import absent_shards, duplicates, missing_shards
+from .._spec.files import FileSpec
 from .._storage.files import File, public
 from .._storage.places import place_of
 from .._writing.record_file import RecordFile, destination_of, writing_compression

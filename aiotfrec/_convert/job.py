@@ -12,7 +12,7 @@ from .._dataset.shuffle import RowFormat, Shuffler
 from .._errors import missing_extra
 from .._format.framing.frame_batch import FrameBatch, FrameRows
 from .._io.blocking import BlockingIO
-from .._io.spec import FileSpec
+from .._spec.files import FileSpec
 from .._storage.files import File, public
 from .._writer import open_shards
 from .._writing.outputs import Destination

@@ -5,9 +5,9 @@ import glob
 from dataclasses import replace
 
 from .._io.context import IOContext, list_files
-from .._io.spec import FileSpec
 from .._listing import names
 from .._listing.find import as_patterns, find_files
+from .._spec.files import FileSpec
 from .._storage.files import File, child_url, is_url
 from .._tasks.parallel import map_parallel
 from .target import is_parquet

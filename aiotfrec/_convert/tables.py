@@ -13,8 +13,8 @@ from .. import arrow
 from .._format.decode.infer import TableInference
 from .._format.framing.frame_batch import FrameBatch
 from .._format.framing.records import Chunk, RecordRefs
-from .._io.spec import FileSpec
 from .._options import MIB
+from .._spec.files import FileSpec
 from .._storage.files import File
 from .._tables.encode import frame_table
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .._format.framing.records import Chunk
+from .._spec.files import FileSpec
 from .._storage.files import File
 from .._tasks.notifier import running_future
 from .context import IOContext, io_thread
 from .metrics import Metrics
 from .records import RecordReaders
-from .spec import FileSpec
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from .._listing.find import find_files
 from .._options import MIB, Limits
+from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
@@ -21,7 +22,6 @@ from .._tasks.loop_thread import LoopThread
 from .._tasks.threads import DaemonPool
 from .memory import Memory
 from .metrics import Metrics
-from .spec import FileSpec
 
 T = TypeVar("T")
 

@@ -18,24 +18,24 @@ from .._order.mixing import shares_of
 from .._order.row_state import RowState
 from .._order.state import State
 from .._rows.columns import batches_of
+from .._spec.start import RowSettings
+from .._spec.stream_spec import RunSettings
 from .._tasks.channel import Channel
-from .batch import cut_batches
-from .branch import Branch
-from .decode import collect_decodes, submit_decodes
-from .feed import Feed, SharedColumns
-from .groups import collect_drained, drain_groups, gather_groups
+from .decode.origin import OriginCutter, add_origins
+from .decode.skip import raise_failures, skip_failures
+from .decode.tasks import collect_decodes, submit_decodes
+from .finish.batch import cut_batches
+from .finish.pad import pad_batches
+from .finish.row_batch import cut_row_batches
+from .finish.transform import Transform, collect_transforms, submit_transforms
 from .items import BatchGroup, Decoded, Raw, Rows
-from .mix import mix_rows
-from .origin import OriginCutter, add_origins
 from .output import OutputQueue, deliver
-from .pad import pad_batches
-from .row_batch import cut_row_batches
+from .planning import Branch
 from .row_branch import RowBranch
-from .row_settings import RowSettings
-from .rows import RowPool, collect_rows, submit_rows
-from .settings import RunSettings
-from .skip import raise_failures, skip_failures
-from .transform import Transform, collect_transforms, submit_transforms
+from .rows.feed import Feed, SharedColumns
+from .rows.groups import collect_drained, drain_groups, gather_groups
+from .rows.mix import mix_rows
+from .rows.stages import RowPool, collect_rows, submit_rows
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from .._io.spec import FileSpec
 from .._options import compression_name
-from .sources import Input, Mix, Source
+from .._spec.files import FileSpec
+from .._spec.sources import Input, Mix, Source
 
 
 def lone_source(files: Input, function: str, refused: Collection[str]) -> Source:

@@ -10,15 +10,15 @@ from .._io.metrics import Metrics
 from .._native import backend
 from .._order.row_state import RowState
 from .._order.state import State
+from .._spec.start import RowSettings
+from .._spec.stream_spec import Settings
 from .._tasks.loop_thread import LoopThread
-from .branch import Stages, plan_branch
 from .build import run_records, run_rows
-from .decode import AnyDecoder
+from .decode.tasks import AnyDecoder
+from .finish.transform import Transform
 from .output import OutputQueue
+from .planning import Stages, plan_branch
 from .row_branch import plan_row_branches
-from .row_settings import RowSettings
-from .settings import Settings
-from .transform import Transform
 
 
 def pipeline_thread(

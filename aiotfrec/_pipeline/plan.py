@@ -9,8 +9,8 @@ from .._io.context import IOContext
 from .._io.records import check_count
 from .._order.blocks import BlockTable
 from .._order.state import State, check_files, fingerprint
+from .._spec.stream_spec import Settings
 from .._storage.files import File
-from .settings import Settings
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 from .._features import FeatureMap
 from .._format.decode.decoder import Decoder, PayloadDecoder
 from .._order.row_state import LONE_SOURCE
-from .branch import Stages
-from .decode import AnyDecoder
-from .functions import UserFunction, WeakFunction, is_async
-from .options import StreamOptions
-from .row_settings import RowSettings, SourceSpec
-from .settings import Settings
-from .sources import Input, Mix, Source
+from .._spec.functions import UserFunction, WeakFunction, is_async
+from .._spec.options import StreamOptions
+from .._spec.sources import Input, Mix, Source
+from .._spec.start import RowSettings, SourceSpec
+from .._spec.stream_spec import Settings
+from .decode.tasks import AnyDecoder
+from .planning import Stages
 
 _SOURCE_OPTIONS = ("filter", "flat_map", "subset", "compression", "storage_options")
 _COLUMN_OPTIONS = ("flat_map", "pack", "pad_remainder", "origin")

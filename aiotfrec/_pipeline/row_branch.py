@@ -12,11 +12,11 @@ from .._order.backlog import Backlog
 from .._order.groups import GroupSize
 from .._order.row_state import RowPosition, RowState
 from .._order.state import Position, State
+from .._spec.start import RowSettings
 from .._tasks.parallel import map_parallel
-from .block_order import read_backlog
-from .branch import Branch, plan_branch
-from .row_maker import RowMaker
-from .row_settings import RowSettings
+from .planning import Branch, plan_branch
+from .read.block_order import read_backlog
+from .rows.maker import RowMaker
 
 _PLANNED_AT_ONCE = 8  # on slow storage. Planning one source may take the stream's whole budget for reads.
 

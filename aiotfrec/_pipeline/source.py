@@ -1,12 +1,12 @@
 """The first stage, which reads verified records and puts them in their final order."""
 
 from .._io.context import IOContext
+from .._spec.stream_spec import Settings
 from .._tasks.channel import Channel
-from .block_order import read_blocks
-from .file_order import read_files
 from .items import Raw
 from .plan import Plan
-from .settings import Settings
+from .read.block_order import read_blocks
+from .read.file_order import read_files
 
 
 async def read_records(outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan) -> None:

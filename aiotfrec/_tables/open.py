@@ -15,21 +15,21 @@ from .._features import FeatureMap
 from .._format.decode.decoder import Decoder
 from .._format.decode.infer import TableInference
 from .._io.context import IOContext, start_job
-from .._io.spec import FileSpec
 from .._options import MIB
 from .._order.row_state import LONE_SOURCE
 from .._pipeline.lone_source import has_own_decoder
-from .._pipeline.options import StreamOptions
 from .._pipeline.recipe import Recipe, make_recipe
-from .._pipeline.row_settings import RowSettings
-from .._pipeline.sources import Input, Mix, Source
 from .._rows.padding import FILE, SOURCE
+from .._spec.files import FileSpec
+from .._spec.options import StreamOptions
+from .._spec.sources import Input, Mix, Source
+from .._spec.start import RowSettings
 from .._storage.files import File
 from .._stream import Stream
 from .arrays import record_batch
 from .decode import TableDecoder, batch_rows
 from .reader import TableReader
-from .rows import TableRowDecoder, added_columns, hiding_table
+from .row_decoder import TableRowDecoder, added_columns, hiding_table
 
 _BATCH_BYTES = 4 * MIB  # of records, which makes a batch one decode task
 _UNSIZED_BATCH_ROWS = 256  # where the records do not tell the size of a row, or a batch is filled up

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 from .._dataset.index import count_records
 from .._features import FeatureMap
 from .._io.context import start_job
-from .._pipeline.options import StreamOptions
 from .._pipeline.recipe import Recipe, make_recipe
-from .._pipeline.row_settings import RowSettings
-from .._pipeline.settings import Settings
-from .._pipeline.sources import Mix, Source
+from .._spec.options import StreamOptions
+from .._spec.sources import Mix, Source
+from .._spec.start import RowSettings
+from .._spec.stream_spec import Settings
 from .._stream import Stream
 
 

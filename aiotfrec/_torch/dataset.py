@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .._features import FeatureMap
 from .._options import Shard, whole_number
-from .._pipeline.options import DatasetOptions, SavedState
-from .._pipeline.sources import Input
+from .._spec.options import DatasetOptions, SavedState
+from .._spec.sources import Input
 from .board import Board
 from .passes import Pass, Worker
 from .reader import Reader, in_process_group

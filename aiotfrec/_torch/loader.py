@@ -10,9 +10,9 @@ import torch.distributed
 
 from .._features import FeatureMap
 from .._options import whole_number
-from .._pipeline.options import SavedState
-from .._pipeline.settings import RunSettings, Settings
-from .._pipeline.sources import Input
+from .._spec.options import SavedState
+from .._spec.sources import Input
+from .._spec.stream_spec import RunSettings, Settings
 from .passes import StreamPass, Worker
 from .reader import Reader, ReaderOptions, in_process_group
 from .resume import begin_pass, check_state, has_ended

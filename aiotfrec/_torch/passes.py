@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from .._errors import logger
 from .._order.shares import cut
 from .._order.state import Position, State
-from .._pipeline.block_order import read_blocks
-from .._pipeline.settings import Settings
+from .._pipeline.read.block_order import read_blocks
+from .._spec.stream_spec import Settings
 from .._stream import Stream
 from .arguments import Arguments
 

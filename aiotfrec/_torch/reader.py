@@ -9,9 +9,9 @@ import torch.distributed
 from .._errors import logger
 from .._features import FeatureMap
 from .._options import Shard
-from .._pipeline.options import DatasetOptions, SavedState
-from .._pipeline.settings import Settings
-from .._pipeline.sources import Input, Mix, Source
+from .._spec.options import DatasetOptions, SavedState
+from .._spec.sources import Input, Mix, Source
+from .._spec.stream_spec import Settings
 from .._storage.files import public
 from .arguments import Arguments
 

@@ -17,9 +17,9 @@ from .._options import Shard
 from .._order.row_state import load_row_state
 from .._order.shares import cut
 from .._order.state import load_state
-from .._pipeline.options import SavedState
-from .._pipeline.row_settings import RowSettings
-from .._pipeline.settings import Settings
+from .._spec.options import SavedState
+from .._spec.start import RowSettings
+from .._spec.stream_spec import Settings
 from .arguments import Arguments
 from .passes import Pass, RecordWorkerPass, RowWorkerPass, StreamPass, Worker
 

@@ -9,7 +9,7 @@ import pytest
 
 import aiotfrec
 from aiotfrec._format.framing.sniff import not_a_tfrecord, starts_with_record
-from aiotfrec._pipeline.settings import Settings
+from aiotfrec._spec.stream_spec import Settings
 from aiotfrec._stream import Stream
 
 from support import COMPRESS, example, flip, framed, head_and_state, header, ids, write

@@ -162,7 +162,7 @@ def test_damage_is_skipped_and_an_early_end_closes_every_handle(files, handles):
 def test_single_blocks_that_keep_the_caller_waiting_log_what_to_set(
     files, handles, monkeypatch, caplog, run_bytes, warnings
 ):
-    monkeypatch.setattr("aiotfrec._pipeline.block_order._ADVICE_SECONDS", 0.01)
+    monkeypatch.setattr("aiotfrec._pipeline.read.block_order._ADVICE_SECONDS", 0.01)
     handles.fault = lambda _: time.sleep(0.03)
     shuffle = Shuffle(window_bytes=MIB, run_bytes=run_bytes)
     ids(files[0], shuffle=shuffle, indexed=True, limits=Limits(buffer_bytes=8 * MIB, readers=1))

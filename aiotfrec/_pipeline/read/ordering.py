@@ -8,16 +8,16 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import out_of_memory
-from .._format.framing.records import Chunk, CorruptRange, RecordRefs
-from .._io.context import IOContext
-from .._order.hashing import permuted
-from .._order.state import Position
-from .._tasks.channel import Channel
-from .._tasks.limiter import Lease
-from .items import Raw, RecordBatch
-from .positions import RecordPosition
-from .settings import Settings
+from ..._errors import out_of_memory
+from ..._format.framing.records import Chunk, CorruptRange, RecordRefs
+from ..._io.context import IOContext
+from ..._order.hashing import permuted
+from ..._order.state import Position
+from ..._spec.stream_spec import Settings
+from ..._tasks.channel import Channel
+from ..._tasks.limiter import Lease
+from ..items import Raw, RecordBatch
+from ..positions import RecordPosition
 
 T = TypeVar("T")
 

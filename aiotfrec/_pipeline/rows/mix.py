@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._errors import logger
-from .._io.context import IOContext
-from .._order.blocks import Ints
-from .._order.mixing import MixSchedule
-from .._order.row_state import MixPosition, reweighted
-from .._rows.columns import Columns, PadValues, merge
-from .._tasks.channel import Channel
+from ..._errors import logger
+from ..._io.context import IOContext
+from ..._order.blocks import Ints
+from ..._order.mixing import MixSchedule
+from ..._order.row_state import MixPosition, reweighted
+from ..._rows.columns import Columns, PadValues, merge
+from ..._spec.start import RowSettings
+from ..._tasks.channel import Channel
+from ..items import Leases, Rows
 from .feed import Feed, SharedColumns, Span
-from .items import Leases, Rows
-from .row_settings import RowSettings
 
 _MAX_BLOCK_ROWS = 16384
 _MAX_SCHEDULED_ROWS = 1 << 20  # A batch_size that means "everything" takes several blocks.

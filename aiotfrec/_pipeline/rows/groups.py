@@ -6,19 +6,19 @@ from functools import partial
 
 import numpy as np
 
-from .._io.context import IOContext
-from .._options import Pack
-from .._order.backlog import OpenGroup
-from .._order.groups import GroupSize, records_that_close
-from .._order.hashing import Purpose, key, permutation
-from .._order.row_state import RowPosition
-from .._rows.columns import Columns, part_of
-from .._rows.packed import PackedGroup
-from .._rows.shuffled import ShuffledGroup
-from .._tasks.channel import Channel
-from .._tasks.limiter import Lease
-from .items import EpochEnd, RowBatch, Rows, release
-from .settings import RunSettings
+from ..._io.context import IOContext
+from ..._options import Pack
+from ..._order.backlog import OpenGroup
+from ..._order.groups import GroupSize, records_that_close
+from ..._order.hashing import Purpose, key, permutation
+from ..._order.row_state import RowPosition
+from ..._rows.columns import Columns, part_of
+from ..._rows.packed import PackedGroup
+from ..._rows.shuffled import ShuffledGroup
+from ..._spec.stream_spec import RunSettings
+from ..._tasks.channel import Channel
+from ..._tasks.limiter import Lease
+from ..items import EpochEnd, RowBatch, Rows, release
 
 
 @dataclass(slots=True)

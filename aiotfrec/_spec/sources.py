@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 from .._features import FeatureMap
 from .._format.decode.decoder import Decoder, decoder_for
 from .._io.context import IOContext, list_files
-from .._io.spec import FileSpec
 from .._listing.find import as_patterns
 from .._listing.names import listed
 from .._paths import Files
 from .._storage.files import File, public
+from .files import FileSpec
 
 
 @dataclass(frozen=True, eq=False)

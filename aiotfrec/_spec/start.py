@@ -19,12 +19,12 @@ from .._order.row_state import (
 )
 from .._order.shares import rank_in_turn
 from .._order.state import Position, as_json, check_order
-from .branch import Stages
-from .decode import AnyDecoder
+from .._pipeline.decode.tasks import AnyDecoder
+from .._pipeline.planning import Stages
 from .functions import WeakFunction
 from .options import StreamOptions
-from .settings import ROWS_NEED_GROUPS, RunSettings, Settings
 from .sources import Source
+from .stream_spec import ROWS_NEED_GROUPS, RunSettings, Settings
 
 
 class SourceSettings(Settings):

@@ -3,10 +3,10 @@
 import copy
 from dataclasses import replace
 
-from .._errors import DecodeError
-from .._io.metrics import Metrics, log_skip
-from .._tasks.channel import Channel
-from .items import ColumnBatch, Decoded, EpochEnd
+from ..._errors import DecodeError
+from ..._io.metrics import Metrics, log_skip
+from ..._tasks.channel import Channel
+from ..items import ColumnBatch, Decoded, EpochEnd
 
 _TRIAL_RECORDS = 100  # If so many fail before one decodes, the features are wrong, not the data.
 

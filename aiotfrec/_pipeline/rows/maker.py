@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import DecodeError
-from .._listing.names import listed
-from .._order.blocks import Ints
-from .._order.hashing import Purpose, key
-from .._ragged import object_array, splits_of
-from .._rows.columns import (
+from ..._errors import DecodeError
+from ..._listing.names import listed
+from ..._order.blocks import Ints
+from ..._order.hashing import Purpose, key
+from ..._ragged import object_array, splits_of
+from ..._rows.columns import (
     Columns,
     batches_of,
     bytes_before,
@@ -23,15 +23,15 @@ from .._rows.columns import (
     take,
     value_bytes,
 )
-from .._rows.layout import Layout, MismatchError
-from .._rows.packed import first_misfit
-from .._rows.padding import FILE, RECORD, SOURCE
-from .._rows.results import as_columns, kept_rows
-from .decode import AnyDecoder
-from .functions import noted
-from .items import ColumnBatch, RecordRows, RowBatch
-from .positions import PositionMap
-from .row_settings import RowSettings
+from ..._rows.layout import Layout, MismatchError
+from ..._rows.packed import first_misfit
+from ..._rows.padding import FILE, RECORD, SOURCE
+from ..._rows.results import as_columns, kept_rows
+from ..._spec.functions import noted
+from ..._spec.start import RowSettings
+from ..decode.tasks import AnyDecoder
+from ..items import ColumnBatch, RecordRows, RowBatch
+from ..positions import PositionMap
 
 _PADDED_FILTER_ROWS = 256  # One long row pads all the others of a call.
 _NAMED_RECORDS = 10

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from .._dataset.sample import inferred_decoder
 from .._io.context import IOContext, list_files
-from .._io.spec import FileSpec
 from .._order.state import State
+from .._spec.files import FileSpec
+from .._spec.stream_spec import Settings
 from .._storage.files import File
 from .._tasks.channel import Channel
-from .decode import AnyDecoder
+from .decode.tasks import AnyDecoder
 from .items import Decoded, Raw
 from .plan import Plan, make_plan
-from .settings import Settings
 from .source import read_records
 
 

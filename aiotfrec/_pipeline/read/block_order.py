@@ -6,25 +6,25 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._errors import logger
-from .._format.framing.records import HOLE, RecordRefs
-from .._io.blocks import BlockRecords, open_blocks
-from .._io.context import IOContext
-from .._io.memory import footprint
-from .._io.records import RecordReader, RecordReaders
-from .._order.backlog import Backlog, Dealer
-from .._order.blocks import BlockRead
-from .._order.plan import EpochPlan, Window
-from .._order.schedule import RankEpoch
-from .._order.shares import Segment
-from .._order.state import Position
-from .._tasks.channel import Channel
-from .._tasks.limiter import Lease
-from .items import EpochEnd, Raw, RecordBatch
+from ..._errors import logger
+from ..._format.framing.records import HOLE, RecordRefs
+from ..._io.blocks import BlockRecords, open_blocks
+from ..._io.context import IOContext
+from ..._io.memory import footprint
+from ..._io.records import RecordReader, RecordReaders
+from ..._order.backlog import Backlog, Dealer
+from ..._order.blocks import BlockRead
+from ..._order.plan import EpochPlan, Window
+from ..._order.schedule import RankEpoch
+from ..._order.shares import Segment
+from ..._order.state import Position
+from ..._spec.stream_spec import Settings
+from ..._tasks.channel import Channel
+from ..._tasks.limiter import Lease
+from ..items import EpochEnd, Raw, RecordBatch
+from ..plan import Plan
+from ..positions import RecordPosition
 from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
-from .plan import Plan
-from .positions import RecordPosition
-from .settings import Settings
 
 _ADVICE_SECONDS = 5.0  # of the caller's waiting
 _UNSHUFFLED_BYTES = 1 << 20  # In file order, blocks are sent on in groups of this size.

@@ -10,22 +10,22 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._format.framing.records import Chunk, CorruptRange, RecordRefs
-from .._io.context import IOContext
-from .._io.decompress import with_compression
-from .._io.memory import footprint
-from .._io.metrics import log_skip
-from .._io.records import RecordReader, RecordReaders
-from .._options import BLOCK_BYTES, Shuffle
-from .._order.plan import window_seed
-from .._order.shares import files_of_rank
-from .._order.state import Cursor, Position, check_window
-from .._storage.files import File
-from .._tasks.channel import Channel
-from .items import EpochEnd, Raw, RecordBatch
+from ..._format.framing.records import Chunk, CorruptRange, RecordRefs
+from ..._io.context import IOContext
+from ..._io.decompress import with_compression
+from ..._io.memory import footprint
+from ..._io.metrics import log_skip
+from ..._io.records import RecordReader, RecordReaders
+from ..._options import BLOCK_BYTES, Shuffle
+from ..._order.plan import window_seed
+from ..._order.shares import files_of_rank
+from ..._order.state import Cursor, Position, check_window
+from ..._spec.stream_spec import Settings
+from ..._storage.files import File
+from ..._tasks.channel import Channel
+from ..items import EpochEnd, Raw, RecordBatch
+from ..plan import Plan
 from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
-from .plan import Plan
-from .settings import Settings
 
 Run: TypeAlias = tuple[int, RecordReader]  # a file's place in this rank's epoch, and its reader
 

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._io.context import IOContext
-from .._order.row_state import RowState
-from .._order.state import State
-from .._rows.padding import masked
-from .._tasks.channel import Channel
-from .items import BatchGroup, OutputBatch
-from .positions import Progress
-from .settings import RunSettings
+from ..._io.context import IOContext
+from ..._order.row_state import RowState
+from ..._order.state import State
+from ..._rows.padding import masked
+from ..._spec.stream_spec import RunSettings
+from ..._tasks.channel import Channel
+from ..items import BatchGroup, OutputBatch
+from ..positions import Progress
 
 
 @dataclass(slots=True)

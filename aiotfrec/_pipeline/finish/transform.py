@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from .._io.context import IOContext
-from .._order.hashing import Purpose, key
-from .._tasks.channel import Channel
+from ..._io.context import IOContext
+from ..._order.hashing import Purpose, key
+from ..._spec.functions import UserFunction, WeakFunction, noted
+from ..._tasks.channel import Channel
+from ..items import BatchGroup, OutputBatch
 from .caller_loop import CallerLoop, Outcome
-from .functions import UserFunction, WeakFunction, noted
-from .items import BatchGroup, OutputBatch
 
 # A group of one batch, with the call that will give its new value; or an empty group.
 Transforming: TypeAlias = tuple[BatchGroup, asyncio.Task[Outcome] | None]

@@ -16,21 +16,21 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from .._buffers import Allowance, AllowanceExceededError
-from .._errors import DecodeError, out_of_memory
-from .._format.decode.decoder import Decoder, PayloadDecoder
-from .._format.decode.padded import Batching
-from .._format.framing.records import HOLE, RecordRefs, place_in
-from .._format.images.crops import DRAWS, Draws
-from .._io.context import IOContext
-from .._native import backend
-from .._order.blocks import Ints
-from .._order.hashing import Purpose, key, uniforms
-from .._ragged import Ragged
-from .._tasks.channel import Channel
-from .._tasks.limiter import Lease
-from .items import ColumnBatch, Decoded, EpochEnd, Raw, RecordBatch
-from .positions import Excerpt, PositionMap
+from ..._buffers import Allowance, AllowanceExceededError
+from ..._errors import DecodeError, out_of_memory
+from ..._format.decode.decoder import Decoder, PayloadDecoder
+from ..._format.decode.padded import Batching
+from ..._format.framing.records import HOLE, RecordRefs, place_in
+from ..._format.images.crops import DRAWS, Draws
+from ..._io.context import IOContext
+from ..._native import backend
+from ..._order.blocks import Ints
+from ..._order.hashing import Purpose, key, uniforms
+from ..._ragged import Ragged
+from ..._tasks.channel import Channel
+from ..._tasks.limiter import Lease
+from ..items import ColumnBatch, Decoded, EpochEnd, Raw, RecordBatch
+from ..positions import Excerpt, PositionMap
 
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 

@@ -7,11 +7,11 @@ suggests, and ends early once it has made too much; the rest of its records foll
 import asyncio
 from dataclasses import dataclass, replace
 
-from .._io.context import IOContext
-from .._rows.layout import Layout, MismatchError
-from .._tasks.channel import Channel
-from .items import ColumnBatch, Decoded, EpochEnd, Rows
-from .row_maker import Made, RowMaker
+from ..._io.context import IOContext
+from ..._rows.layout import Layout, MismatchError
+from ..._tasks.channel import Channel
+from ..items import ColumnBatch, Decoded, EpochEnd, Rows
+from .maker import Made, RowMaker
 
 _TASK_SECONDS = 0.02  # of `flat_map`: short enough to share a slow function among the threads
 _GROWTH = 4

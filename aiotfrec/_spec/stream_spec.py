@@ -5,12 +5,12 @@ from typing import Any, Literal, Unpack, cast
 
 import numpy as np
 
-from .._io.spec import make_spec
 from .._options import Pack, Shard, Shuffle, check_type, whole_number
 from .._order.schedule import Schedule
 from .._order.state import Position, State, check_order, own_state
 from .._order.subset import Subset
 from .._paths import Files
+from .files import make_spec
 from .options import DEFAULTS, SavedState, StreamOptions
 
 ROWS_NEED_GROUPS = "Shuffle.rows needs flat_map or pack; window_bytes sets how far records are shuffled"

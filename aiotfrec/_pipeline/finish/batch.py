@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import DataLossError, DecodeError, out_of_memory
-from .._io.context import IOContext
-from .._ragged import concatenate
-from .._tasks.channel import Channel
-from .decode import AnyDecoder
-from .items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
-from .origin import OriginCutter
-from .positions import BatchPosition, PositionMap
-from .settings import Settings
+from ..._errors import DataLossError, DecodeError, out_of_memory
+from ..._io.context import IOContext
+from ..._ragged import concatenate
+from ..._spec.stream_spec import Settings
+from ..._tasks.channel import Channel
+from ..decode.origin import OriginCutter
+from ..decode.tasks import AnyDecoder
+from ..items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
+from ..positions import BatchPosition, PositionMap
 
 
 async def cut_batches(

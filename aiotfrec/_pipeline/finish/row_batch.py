@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._io.context import IOContext
-from .._order.row_state import MixPosition, lowest_epoch
-from .._rows.columns import Columns, PadValues, batches_of, join, part_of
-from .._tasks.channel import Channel
-from .items import BatchGroup, OutputBatch
-from .mix import MixedRows, MixMap
-from .settings import RunSettings
+from ..._io.context import IOContext
+from ..._order.row_state import MixPosition, lowest_epoch
+from ..._rows.columns import Columns, PadValues, batches_of, join, part_of
+from ..._spec.stream_spec import RunSettings
+from ..._tasks.channel import Channel
+from ..items import BatchGroup, OutputBatch
+from ..rows.mix import MixedRows, MixMap
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from .._tasks.notifier import Notifier, call_soon, running_future, settled
+from ..._tasks.notifier import Notifier, call_soon, running_future, settled
 
 Outcome: TypeAlias = tuple[Any, BaseException | None]  # a result, or an error
 

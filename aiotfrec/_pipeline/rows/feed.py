@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._order.row_state import RowPosition
-from .._rows.columns import Columns, PadValues, name_of, part_of
-from .._rows.layout import Layout, MismatchError
-from .._rows.padding import SOURCE
-from .._tasks.channel import Channel
-from .items import EpochEnd, RowBatch, Rows, release
-from .row_branch import naming_source
-from .row_settings import RowSettings
+from ..._order.row_state import RowPosition
+from ..._rows.columns import Columns, PadValues, name_of, part_of
+from ..._rows.layout import Layout, MismatchError
+from ..._rows.padding import SOURCE
+from ..._spec.start import RowSettings
+from ..._tasks.channel import Channel
+from ..items import EpochEnd, RowBatch, Rows, release
+from ..row_branch import naming_source
 
 _BARREN_RECORDS = 1000  # in epochs without a row, before an endless stream gives up
 

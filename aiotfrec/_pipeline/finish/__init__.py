@@ -1,0 +1,1 @@
+"""The last stages: cutting batches, padding them, and the caller's transform."""

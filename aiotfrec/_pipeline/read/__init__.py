@@ -1,0 +1,1 @@
+"""The source stage, which reads verified records and puts them in their final order."""

@@ -1,0 +1,1 @@
+"""The stages that only a row stream has: from records to rows, groups, and the mix."""
