@@ -1,13 +1,13 @@
-"""`stream()` and `records()`. They reach `Stream` through the package, which loads it on first use."""
+"""`stream()` and `records()`. The pipeline loads on their first call."""
 
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union, Unpack, cast, overload
 
 import aiotfrec
 
 from ._features import FeatureMap
 from ._paths import Files
-from ._spec.options import ReadOptions, spell_out_options
+from ._spec.options import PayloadOptions, ReadOptions, StreamOptions, spell_out_options
 
 if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a type checker needs one.
     import typing_extensions
@@ -74,23 +74,38 @@ def stream(
     storage_options: for fsspec.
     limits: threads, memory, timeouts and retries.
     """
-    return aiotfrec.Stream._of(files, features, sequence_features, {**options, "transform": transform})
+    return _open(files, features, sequence_features, {**options, "transform": transform})
 
 
 @overload
 def records(
-    files: Input, *, transform: Callable[..., Coroutine[Any, Any, Payloads]], **options: Unpack[ReadOptions]
+    files: Input,
+    *,
+    transform: Callable[..., Coroutine[Any, Any, Payloads]],
+    **options: Unpack[PayloadOptions],
 ) -> "aiotfrec.Stream[Payloads]": ...
 @overload
 def records(
-    files: Input, *, transform: Callable[..., Payloads] | None = None, **options: Unpack[ReadOptions]
+    files: Input, *, transform: Callable[..., Payloads] | None = None, **options: Unpack[PayloadOptions]
 ) -> "aiotfrec.Stream[Payloads]": ...
 @spell_out_options
 def records(
-    files: Input, *, transform: Callable[..., Any] | None = None, **options: Unpack[ReadOptions]
+    files: Input, *, transform: Callable[..., Any] | None = None, **options: Unpack[PayloadOptions]
 ) -> "aiotfrec.Stream[Any]":
     """Stream payloads of any kind. Each batch is a `list[bytes]`.
 
     The options are those of `stream`, but for flat_map, pack, pad_remainder and origin, which need columns.
     """
-    return aiotfrec.Stream._of(files, None, None, {**options, "transform": transform}, payloads=True)
+    return _open(files, None, None, cast(StreamOptions, {**options, "transform": transform}), payloads=True)
+
+
+def _open(
+    files: Input,
+    features: FeatureMap | None,
+    sequence_features: FeatureMap | None,
+    options: StreamOptions,
+    payloads: bool = False,
+) -> "aiotfrec.Stream[Any]":
+    from ._spec.stream_spec import StreamSpec
+
+    return aiotfrec.Stream(StreamSpec(files, features, sequence_features, options, payloads=payloads))

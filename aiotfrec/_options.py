@@ -5,9 +5,11 @@ import operator
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from ._cores import usable_cores
+
+T = TypeVar("T")
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BLOCK_BYTES = 256 * KIB  # Part of the order, and of the format of an index.
@@ -24,9 +26,10 @@ def whole_number(name: str, value: Any, minimum: int | None) -> int:
     return number
 
 
-def check_type(name: str, value: Any, kind: type) -> None:
+def check_type(name: str, value: T, kind: type) -> T:
     if value is not None and not isinstance(value, kind):
         raise ValueError(f"{name} must be a {kind.__name__} or None, not {value!r}")
+    return value
 
 
 def _check(options: object, **minimums: int | None) -> None:

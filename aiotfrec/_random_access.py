@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import operator
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from ._dataset.index import load_table
 from ._dataset.sample import inferred_decoder
 from ._features import FeatureMap
 from ._format.decode.decoder import PayloadDecoder
+from ._format.decode.refs import decode_records
 from ._format.framing.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
 from ._io.context import IOContext, start_job
@@ -22,11 +24,10 @@ from ._options import Limits
 from ._order.blocks import BlockTable, Ints
 from ._order.subset import Subset
 from ._paths import Files
-from ._pipeline.decode.tasks import AnyDecoder, decode_records
-from ._pipeline.lone_source import lone_source, with_options_of
-from ._spec.files import FileSpec, make_spec
+from ._spec.options import StreamOptions
+from ._spec.source_spec import SourceSpec
 from ._spec.sources import Source
-from ._spec.stream_spec import Settings
+from ._spec.stream_spec import lone_source
 from ._storage.files import File
 from ._tasks.notifier import running_future, settled
 
@@ -36,10 +37,10 @@ _CLOSED = "the data set is closed"
 class _Server:
     """Answers `take` requests on a loop thread, until it is cancelled."""
 
-    def __init__(self, source: Source, spec: FileSpec, decoder: AnyDecoder | None) -> None:
-        self._decoder = decoder
+    def __init__(self, source: SourceSpec) -> None:
+        self._decoder = source.decoder
         self.ready: concurrent.futures.Future[BlockTable] = running_future()
-        self.thread = start_job(spec, self._serve, source._list_files)
+        self.thread = start_job(source.files, self._serve)
 
     async def _serve(self, io: IOContext, files: list[File]) -> None:
         self._io, self._loop = io, asyncio.get_running_loop()
@@ -79,9 +80,8 @@ class IndexedRecords:
     After a fork it starts its threads anew.
     """
 
-    def __init__(self, source: Source, spec: FileSpec, decoder: AnyDecoder | None) -> None:
-        self._source, self._spec, self._decoder = source, spec, decoder
-        self._slices = Settings(source.files, {"subset": source.subset}).subset
+    def __init__(self, source: SourceSpec) -> None:
+        self._source = source
         self._server: _Server | None = None
         self._closed = False
 
@@ -148,13 +148,13 @@ class IndexedRecords:
 
     def _subset(self) -> Subset:
         server = self._running()
-        return Subset(server.thread.wait_for(server.ready, _CLOSED).records, self._slices)
+        return Subset(server.thread.wait_for(server.ready, _CLOSED).records, self._source.subset)
 
     def _running(self) -> _Server:
         if self._closed:
             raise RuntimeError(_CLOSED)
         if self._server is None or self._server.thread.inherited:
-            self._server = _Server(self._source, self._spec, self._decoder)
+            self._server = _Server(self._source)
             self._server.thread.cancel_with(self)
         return self._server
 
@@ -182,9 +182,12 @@ def open_indexed(
     With `raw`, nothing is decoded: a batch is a `list[bytes]` of payloads of any kind, as from `records`.
     A `Source` may have neither `filter` nor `flat_map`. With a `subset`, numbers count within that.
     """
-    source = lone_source(files, "open_indexed", ("filter", "flat_map"))
-    if raw and any(given is not None for given in source._features(features, sequence_features)):
+    options: StreamOptions = {
+        "compression": compression,
+        "storage_options": storage_options,
+        "limits": limits,
+    }
+    source = lone_source("open_indexed", files, features, sequence_features, options)
+    if raw and not (source.features is None and source.sequence_features is None):
         raise ValueError("raw=True gives the payloads as they are, so it cannot go with features")
-    decoder = PayloadDecoder() if raw else source._decoder(features, sequence_features)
-    spec = with_options_of(source, make_spec(source.files, compression, storage_options, limits))
-    return IndexedRecords(source, spec, decoder)
+    return IndexedRecords(replace(source, decoder=PayloadDecoder()) if raw else source)

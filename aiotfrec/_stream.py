@@ -2,26 +2,16 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from ._features import FeatureMap
-from ._io.metrics import Metrics, Stats
+from ._io.metrics import Metrics, SourceStats, Stats
 from ._order.row_state import RowState
 from ._order.state import State
-from ._pipeline.decode.tasks import AnyDecoder
 from ._pipeline.finish.transform import Transform
 from ._pipeline.items import OutputBatch
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
-from ._pipeline.planning import Stages
-from ._pipeline.recipe import Recipe, make_recipe
-from ._spec.functions import UserFunction
-from ._spec.options import SavedState, StreamOptions
-from ._spec.sources import Input
-from ._spec.start import RowSettings
-from ._spec.stream_spec import Settings
-from ._storage.files import public
+from ._spec.stream_spec import StreamSpec
 from ._tasks.notifier import running_loop
 
 if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a type checker needs one.
@@ -32,9 +22,6 @@ else:
     Batch = TypeVar("Batch", covariant=True)
 
 
-_USUAL_STAGES = Stages()
-
-
 class Stream(Generic[Batch]):
     """Batches, for `async for` or plain `for`. Make one with `stream()` or `records()`.
 
@@ -43,40 +30,13 @@ class Stream(Generic[Batch]):
     to one of them. `Stream[T]` is the type of one whose batches are `T`.
     """
 
-    def __init__(
-        self,
-        settings: Settings | RowSettings,
-        decoder: AnyDecoder | None,
-        state: SavedState | None = None,
-        transform: Callable[..., Any] | None = None,
-        stages: Stages = _USUAL_STAGES,
-        functions: Sequence[UserFunction] = (),
-    ) -> None:
-        self._settings, self._row_functions = settings, functions
-        self._function = None if transform is None else UserFunction(transform)
-        self._transform = Transform(self._function) if self._function else None
-        self._output, self._metrics = OutputQueue(settings.start(state)), Metrics()
-        self._thread = pipeline_thread(
-            settings, stages, decoder, self._transform, self._output, self._metrics
-        )
+    def __init__(self, spec: StreamSpec) -> None:
+        self._spec, weak = spec, spec.weakly()
+        self._transform = Transform(weak.transform) if weak.transform else None
+        self._output, self._metrics = OutputQueue(spec.start), Metrics()
+        self._thread = pipeline_thread(weak, self._transform, self._output, self._metrics)
         self._thread.cancel_with(self)
         self._closed = self._finished = False
-
-    @classmethod
-    def _from_recipe(cls, recipe: Recipe, options: StreamOptions) -> Self:
-        settings, decoder, stages, functions = recipe
-        return cls(settings, decoder, options.get("state"), options.get("transform"), stages, functions)
-
-    @classmethod
-    def _of(
-        cls,
-        files: Input,
-        features: FeatureMap | None,
-        sequence_features: FeatureMap | None,
-        options: StreamOptions,
-        payloads: bool = False,
-    ) -> Self:
-        return cls._from_recipe(make_recipe(files, features, sequence_features, options, payloads), options)
 
     @property
     def epoch(self) -> int | None:
@@ -102,31 +62,25 @@ class Stream(Generic[Batch]):
     def stats(self) -> Stats:
         """Return what the stream has done so far, and what holds it back."""
         last, start = self._output.last, self._output.state
-        stats = self._metrics.snapshot(last.records if last else 0)
-        if not (isinstance(self._settings, RowSettings) and isinstance(start, RowState)):
+        stats = self._metrics.snapshot(rows_received(self))
+        if not (self._spec.is_mix and isinstance(start, RowState)):
             return stats
-        sources = self._settings.source_stats(start.position, last.after() if last else start.position)
+        now = last.after() if last else start.position
+        sources = dict.fromkeys(self._spec.sources, SourceStats(0, self._spec.first_epoch))
+        for name in sources.keys() & now.keys():
+            sources[name] = SourceStats(now[name].rows - start.position[name].rows, now[name].current_epoch)
         return dataclasses.replace(stats, sources=sources)
 
     def __repr__(self) -> str:
-        settings = self._settings
-        if isinstance(settings, RowSettings) and settings.is_mix:
-            source = f"a mix of {list(settings.sources)}"
-        else:
-            paths = settings.spec.patterns
-            source = ", ".join(repr(public(path)) for path in paths[:2])
-            source += f" and {len(paths) - 2} more" if len(paths) > 2 else ""
-        facts = {
-            "batch_size": settings.batch_size,
-            "epochs": settings.epochs,
-            "shuffle": bool(settings.shuffle),
-        }
-        if settings.shuffle:
-            facts["seed"] = settings.seed
-        if settings.steps is not None:
-            facts["steps"] = settings.steps
-        if settings.shard:
-            facts |= {"rank": settings.rank, "world_size": settings.world_size}
+        spec = self._spec
+        source = f"a mix of {list(spec.sources)}" if spec.is_mix else spec.source.files.shown(2)
+        facts = {"batch_size": spec.batch_size, "epochs": spec.epochs, "shuffle": bool(spec.shuffle)}
+        if spec.shuffle:
+            facts["seed"] = spec.seed
+        if spec.steps is not None:
+            facts["steps"] = spec.steps
+        if spec.shard:
+            facts |= {"rank": spec.rank, "world_size": spec.world_size}
         if self.step is not None:
             facts |= {"epoch": self.epoch, "step": self.step}
         shown = ", ".join(f"{name}={value}" for name, value in facts.items())
@@ -138,19 +92,7 @@ class Stream(Generic[Batch]):
 
     def __len__(self) -> int:
         """Return this rank's batches for the whole run. It waits for the index, unless `async with` has."""
-        self._settings.require_length()
-        if (length := self._settings.fixed_length) is not None:
-            return length
-        output = self._output
-        if not output.begun:
-            self._start()
-            output.changed.block_until(lambda: output.begun or output.closed)
-        if not output.begun:
-            self._thread.stop()
-            raise self._ending(RuntimeError)
-        assert isinstance(self._settings, Settings) and isinstance(output.state, State)
-        assert output.state.records is not None
-        return self._settings.run_length(output.state.records, output.state)
+        return self._spec.length(self._indexed_records)
 
     def __aiter__(self) -> Self:
         return self.__iter__()
@@ -202,7 +144,7 @@ class Stream(Generic[Batch]):
     async def __aenter__(self) -> Self:
         running_loop()
         self._start()
-        if self._settings.indexed:
+        if self._spec.indexed:
             output = self._output
             try:
                 await output.changed.until(lambda: output.begun or output.closed)
@@ -226,6 +168,17 @@ class Stream(Generic[Batch]):
 
     def __reduce__(self) -> Any:
         raise TypeError("a Stream cannot be pickled or copied; save state_dict(), and make a new one from it")
+
+    def _indexed_records(self) -> int:
+        output = self._output
+        if not output.begun:
+            self._start()
+            output.changed.block_until(lambda: output.begun or output.closed)
+        if not output.begun:
+            self._thread.stop()
+            raise self._ending(RuntimeError)
+        assert isinstance(output.state, State) and output.state.records is not None
+        return output.state.records
 
     def _check_usable(self) -> None:
         if self._thread.inherited:
@@ -264,3 +217,8 @@ class Stream(Generic[Batch]):
         await self._thread.astop()
         if self._transform:
             await self._transform.caller.wait_for_cancelled()
+
+
+def rows_received(stream: Stream) -> int:
+    """Return `stream.stats().records`, without the cost of the other figures."""
+    return stream._output.last.records if stream._output.last else 0

@@ -14,7 +14,7 @@ try:
     import pyarrow
 
     from ._tables.encode import frame_table
-    from ._tables.open import TableRequest
+    from ._tables.open import open_table
 except ImportError as error:
     raise missing_extra("aiotfrec.arrow", "pyarrow", "arrow") from error
 
@@ -42,7 +42,7 @@ def read(
     if options.get("transform") is not None:
         raise TypeError("arrow.read takes no transform; apply it to the reader's batches")
     names = (text,) if isinstance(text, str) else tuple(text)
-    return TableRequest(files, features, sequence_features, names, {**options, "transform": None}).open()
+    return open_table(files, features, sequence_features, names, {**options, "transform": None})
 
 
 def write(

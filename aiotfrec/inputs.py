@@ -11,17 +11,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ._errors import OutOfRangeError
-from ._format.decode.decoder import PayloadDecoder
 from ._format.framing.frames import FRAME_BYTES
-from ._io.context import IOContext, list_files
 from ._options import Limits, whole_number
-from ._pipeline.decode.skip import end_epoch_before_error
-from ._pipeline.planning import Stages
 from ._ragged import object_array
-from ._spec.files import FileSpec
+from ._spec.files import KnownFile
 from ._spec.options import StreamOptions
-from ._spec.stream_spec import Settings
-from ._storage.files import File, public
+from ._spec.sources import PreparedSource
+from ._spec.stream_spec import StreamSpec
+from ._storage.files import public
 from ._stream import Stream
 from ._tasks.coordinator import Coordinator, current_coordinator
 from ._tasks.queues import FIFOQueue, RandomShuffleQueue
@@ -67,17 +64,6 @@ def string_input_producer(
     return queue
 
 
-async def _the_one_file(io: IOContext, spec: FileSpec) -> list[File]:
-    """Refuse a name that stands for several files, since the keys would be wrong."""
-    files, name = await list_files(io, spec), public(spec.patterns[0])
-    if [file.path for file in files] != [name]:
-        raise ValueError(f"{name} is a folder or a pattern, not one file's name")
-    return files
-
-
-_READER_STAGES = Stages(list_files=_the_one_file, before_batching=[end_epoch_before_error])
-
-
 class TFRecordReader:
     """Reads the files whose names come from a queue. A record's key is "path:offset".
 
@@ -94,7 +80,7 @@ class TFRecordReader:
             "storage_options": storage_options,
             "limits": _READER_LIMITS,
         }
-        Settings("-", self._options)  # A mistake should show here, and not at the first read.
+        StreamSpec("-", None, None, self._options)  # A mistake should show here, and not at the first read.
         self._name: str | None = None  # of the file being read
         self._shown = ""  # in keys
         self._stream: Stream | None = None
@@ -136,8 +122,9 @@ class TFRecordReader:
 
     async def _fetch(self, name: str) -> None:
         if self._stream is None:
-            settings = Settings(name, self._options)
-            self._stream = Stream(settings, PayloadDecoder(), self._state, stages=_READER_STAGES)
+            file = PreparedSource(name, known=(KnownFile(),))  # With several files, the keys would be wrong.
+            options: StreamOptions = {**self._options, "state": self._state}
+            self._stream = Stream(StreamSpec(file, None, None, options, payloads=True, one_by_one=True))
             if coordinator := current_coordinator():
                 self._undo = coordinator._call_on_exit(self.aclose)
         if (records := await anext(self._stream, None)) is None:

@@ -2,43 +2,29 @@
 
 import difflib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ._dataset.index import load_indexes
-from ._dataset.sample import infer_schema, record_bytes
+from ._dataset_info import extents, survey
 from ._errors import missing_extra
 from ._features import FeatureMap
+from ._format.decode.decoder import AnyDecoder
 from ._format.decode.engines import Empty
 from ._format.decode.fields import Field
-from ._format.framing.index import FileIndex
-from ._io.context import IOContext, list_files, start_job
-from ._io.decompress import with_compression
-from ._io.records import RecordReaders
+from ._format.decode.infer import Inference
 from ._options import MIB, Limits
-from ._order.state import fingerprint
 from ._paths import Files
-from ._pipeline.items import EpochEnd, Raw
-from ._pipeline.lone_source import (
-    has_own_decoder,
-    lone_source,
-    with_options_of,
-)
-from ._pipeline.plan import Plan
-from ._pipeline.planning import Stages
-from ._pipeline.read.file_order import send_file
 from ._ragged import Array, Ragged, splits_of
-from ._spec.files import FileSpec, make_spec
-from ._spec.sources import Source
-from ._spec.stream_spec import Settings
-from ._storage.files import File, public
+from ._spec.files import KnownFile, make_spec
+from ._spec.options import StreamOptions
+from ._spec.sources import PreparedSource, Source
+from ._spec.stream_spec import StreamSpec, lone_source
+from ._storage.files import public
 from ._stream import Stream
-from ._tasks.channel import Channel
 
 try:
     import pyarrow as pa
@@ -107,30 +93,15 @@ def _check_keywords(function: Any, keywords: Mapping[str, Any], receiver: Any) -
         raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
 
 
-@dataclass(frozen=True)
-class _Part:
-    """A file, or (offset, record, end) of one."""
+class _Part(NamedTuple):
+    """A file, or an extent of one."""
 
     address: str
-    name: str
-    file_size: int
-    records: int | None  # of the file, if its data set's metadata says
-    extent: tuple[int, int, int] | None = None
+    file: KnownFile  # with its size, so that a task, or its retry, reads what was planned with
 
     @property
     def size(self) -> int:
-        return self.extent[2] - self.extent[0] if self.extent else self.file_size
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """What every read task needs besides its parts. It travels to Ray's workers."""
-
-    source: Source
-    spec: FileSpec
-    features: tuple[FeatureMap | None, FeatureMap | None]
-    inferred: bool
-    batch_size: int
+        return self.file.extent[2] - self.file.extent[0] if self.file.extent else self.file.size or 0
 
 
 class TFRecordDatasource(Datasource):  # type: ignore[misc]
@@ -147,10 +118,25 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         _check_keywords(TFRecordDatasource, options, make_spec)
-        source = lone_source(files, "The Ray adapter", ("filter", "flat_map", "subset"))
-        spec = with_options_of(source, make_spec(source.files, limits=limits or _TASK_LIMITS, **options))
-        job = partial(_inspect, source, spec, *source._features(features, sequence_features))
-        self._recipe, self._files = start_job(spec, job, source._list_files).result()
+        given = cast(StreamOptions, {**options, "limits": limits or _TASK_LIMITS})
+        source = lone_source("The Ray adapter", files, features, sequence_features, given)
+        if source.subset:
+            raise ValueError("The Ray adapter cannot apply the subset of a Source; use aiotfrec.stream")
+        found = survey(source.files, *[Inference] * (source.decoder is None))
+        self._spec, self._files = source.files, [_Part(*file) for file in found.files]
+        self._options: StreamOptions = {
+            **given,
+            "compression": source.files.compression,
+            "storage_options": source.files.storage_options,
+            "batch_size": batch_rows(_TABLE_BYTES, found.record_bytes, source.decoder),
+        }
+        self._make_decoder: Callable[[], AnyDecoder]
+        if isinstance(files, PreparedSource) and files.make_decoder:
+            self._make_decoder, self._options["transform"] = files.make_decoder, _table
+        elif found.schemas:
+            self._make_decoder = partial(_TensorDecoder, found.schemas[0], inferred=True)
+        else:
+            self._make_decoder = partial(_TensorDecoder, source.features, source.sequence_features)
 
     def get_name(self) -> str:
         return "TFRecords"
@@ -162,17 +148,21 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         task_bytes = max(self.estimate_inmemory_data_size() // max(parallelism, 1), 1)
         part_bytes = max(task_bytes, _SMALLEST_PART_BYTES)
         large = [part for part in self._files if part.size >= 2 * part_bytes]
-        spec = replace(self._recipe.spec, patterns=tuple(part.address for part in large))
-        indexes = start_job(spec, partial(_indexes_of_plain_files, spec.skip)).result() if large else {}
+        spec = replace(
+            self._spec, patterns=tuple(p.address for p in large), known=tuple(p.file for p in large)
+        )
+        cuts = extents(spec, part_bytes) if large else {}
         parts = [
-            piece for part in self._files for piece in _split(part, indexes.get(part.address), part_bytes)
+            _Part(address, file._replace(extent=extent))
+            for address, file in self._files
+            for extent in cuts.get(address, [None])
         ]
         tasks: dict[int, list[_Part]] = {}
         for part, before in zip(parts, splits_of([part.size for part in parts]).tolist(), strict=False):
             tasks.setdefault((before + part.size // 2) // task_bytes, []).append(part)
         return [
             ReadTask(
-                partial(_read, self._recipe, group),
+                partial(_read, group, self._make_decoder, self._options),
                 BlockMetadata(
                     num_rows=None,
                     size_bytes=sum(part.size for part in group),
@@ -184,80 +174,13 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
         ]
 
 
-async def _inspect(
-    source: Source,
-    spec: FileSpec,
-    features: FeatureMap | None,
-    sequence_features: FeatureMap | None,
-    io: IOContext,
-    files: list[File],
-) -> tuple[_Recipe, list[_Part]]:
-    decoder = source._decoder(features, sequence_features)
-    if decoder is None:
-        schema = await infer_schema(io, files, spec.skip, streaming=True)
-        features, sequence_features = schema.features, schema.sequence_features or None
-    batch_size = batch_rows(_TABLE_BYTES, await record_bytes(io, files, spec.skip), decoder)
-    recipe = _Recipe(source, spec, (features, sequence_features), decoder is None, batch_size)
-    return recipe, [_Part(file.address, file.name, file.size, file.records) for file in files]
-
-
-async def _indexes_of_plain_files(skip: bool, io: IOContext, files: list[File]) -> dict[str, FileIndex]:
-    plain = [file for file in await with_compression(io, files) if file.compression == "none"]
-    return dict(zip((file.address for file in plain), await load_indexes(io, plain, skip), strict=True))
-
-
-def _split(part: _Part, index: FileIndex | None, part_bytes: int) -> list[_Part]:
-    if index is None:
-        return [part]
-    coarse = index.coarsened(-(-part.size // (part.size // part_bytes)))
-    offsets, records = coarse.offsets.tolist(), splits_of(coarse.counts).tolist()
-    return [
-        replace(part, extent=extent)
-        for extent in zip(offsets, records, [*offsets[1:], index.end], strict=False)
-    ]
-
-
-def _read(recipe: _Recipe, parts: list[_Part]) -> Iterator[Any]:
-    if has_own_decoder(recipe.source) and not recipe.inferred:
-        decoder, transform = recipe.source._decoder(*recipe.features), _table
-    else:
-        decoder, transform = _TensorDecoder(*recipe.features, inferred=recipe.inferred), None
-    for extent, some in groupby(parts, key=lambda part: part.extent and (part.address, part.extent)):
-        group = list(some)
-        for run in [[part] for part in group] if extent else [group]:
-            spec = recipe.spec
-            settings = Settings(
-                [part.address for part in run],
-                {
-                    "batch_size": recipe.batch_size,
-                    "compression": "none" if extent else spec.compression,
-                    "on_corrupt": "skip" if spec.skip else "raise",
-                    "storage_options": spec.storage_options,
-                    "limits": spec.limits,
-                },
-            )
-            stages = Stages(list_files=partial(_list_parts, run))
-            if run[0].extent:
-                stages = Stages(source=partial(_read_extent, run[0].extent))
-            # The state makes sure that a task, or its retry, reads the files that were planned with.
-            files = fingerprint([part.name for part in run], [part.file_size for part in run])
-            state = replace(settings.start(None), files=files).to_dict()
-            with Stream(settings, decoder, state, transform, stages) as tables:
-                yield from tables
-
-
-async def _list_parts(parts: list[_Part], io: IOContext, spec: FileSpec) -> list[File]:
-    counts = {part.address: part.records for part in parts}
-    return [replace(file, records=counts.get(file.address)) for file in await list_files(io, spec)]
-
-
-async def _read_extent(
-    extent: tuple[int, int, int], outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan
-) -> None:
-    """The source stage for a part of one file."""
-    with RecordReaders(io) as readers:
-        await send_file(outbox, io, 0, 0, readers.open(plan.files[0], *extent, skip=settings.spec.skip))
-    await outbox.put(EpochEnd(0, whole=True))
+def _read(
+    parts: list[_Part], make_decoder: Callable[[], AnyDecoder], options: StreamOptions
+) -> Iterator[Any]:
+    addresses, known = zip(*parts, strict=True)
+    source = PreparedSource(addresses, make_decoder=make_decoder, known=known)
+    with Stream(StreamSpec(source, None, None, options)) as tables:
+        yield from tables
 
 
 class _TensorDecoder(ArrowDecoder):

@@ -48,7 +48,7 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
         loader = self.train_dataset
         if not isinstance(loader, TFRecordLoader):
             return super().get_train_dataloader()
-        if not has_length(loader) and loader._arguments.settings().epochs is not None:
+        if not has_length(loader) and loader._spec.epochs is not None:
             raise ValueError(
                 "the Trainer finds the epoch of a step from len(), which this loader lacks; "
                 "give the loader epochs=None, and the Trainer max_steps"
@@ -96,7 +96,7 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
                 "batch_eval_metrics learns of the last batch only from a DataLoader; "
                 "to save memory, use preprocess_logits_for_metrics or eval_accumulation_steps"
             )
-        self._evaluated_rows, self._is_padded = 0, dataloader._arguments.settings().pad_remainder
+        self._evaluated_rows, self._is_padded = 0, dataloader._spec.pad_remainder
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
             return output._replace(num_samples=self._evaluated_rows)

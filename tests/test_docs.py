@@ -36,7 +36,7 @@ def test_the_links_lead_somewhere(page):
 
 @whole_tree
 def test_the_changelog_starts_with_this_version():
-    assert re.findall(r"^## (.*)", CHANGELOG.read_text(), re.M)[0] == aiotfrec.__version__
+    assert re.findall(r"^## (?!Unreleased)(.*)", CHANGELOG.read_text(), re.M)[0] == aiotfrec.__version__
 
 
 def test_the_public_names_and_signatures():

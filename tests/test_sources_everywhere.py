@@ -1,7 +1,6 @@
 """A `Source`, a `Mix` and the options of row streams, outside `stream`."""
 
 import io
-from dataclasses import dataclass
 from operator import itemgetter
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image
 import aiotfrec
 import aiotfrec.arrow
 from aiotfrec import DecodeError, FixedLenFeature, Mix, Pack, Source, VarLenFeature
+from aiotfrec._spec.sources import PreparedSource
 from aiotfrec._tfds.decode import NestingDecoder
 from aiotfrec._tfds.layout import Leaf
 
@@ -28,15 +28,10 @@ TABLE = pa.table(
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Nested(Source):
-    """Has a decoder and a file list of its own, as a source of TensorFlow Datasets has."""
-
-    def _decoder(self, features, sequence_features):
-        return NestingDecoder([Leaf(("outer", "id"), ID, itemgetter("id"))])
-
-    async def _list_files(self, io, spec):
-        return (await super()._list_files(io, spec))[1:]
+def nested(paths):
+    """Return a source with a decoder of its own, as one of TensorFlow Datasets has."""
+    leaves = [Leaf(("outer", "id"), ID, itemgetter("id"))]
+    return PreparedSource(paths[1:], make_decoder=lambda: NestingDecoder(leaves))
 
 
 @pytest.fixture
@@ -146,13 +141,13 @@ def test_no_rows_make_a_valid_reader(paths):
     assert table.equals(TABLE[:0])
     assert read_all(paths, flat_map=lambda _: None).num_rows == 0
     assert aiotfrec.arrow.read(paths, flat_map=lambda _: None).read_all().num_rows == 0
-    table = read_all(Nested(paths), steps=0, origin=True)
-    assert table.schema == read_all(Nested(paths), origin=True).schema
+    table = read_all(nested(paths), steps=0, origin=True)
+    assert table.schema == read_all(nested(paths), origin=True).schema
 
 
-def test_a_source_with_its_own_decoder_and_files(paths):
-    assert read_all(Nested(paths)).to_pydict() == {"outer/id": [2, 3]}
-    with aiotfrec.open_indexed(Nested(paths)) as data:
+def test_a_source_with_its_own_decoder(paths):
+    assert read_all(nested(paths)).to_pydict() == {"outer/id": [2, 3]}
+    with aiotfrec.open_indexed(nested(paths)) as data:
         assert data.take([1, 0])["outer"]["id"].tolist() == [3, 2]
 
 
@@ -174,15 +169,29 @@ def test_open_indexed_names_the_field_that_it_refuses(field):
         aiotfrec.open_indexed(Source("a", **{field: len}))
 
 
-async def test_refusals_name_the_cure():
-    source = Nested("a")
+async def test_count_and_infer_features_take_a_plain_source(tmp_path):
+    files = make_files(tmp_path, [5, 5], compression="gzip")
+    source = Source(files, subset=slice(3, None, 2))
+    assert aiotfrec.count(Source(files)) == 10
+    assert aiotfrec.count(source) == await aiotfrec.acount(source) == 4
+    assert (
+        aiotfrec.infer_features(source)
+        == await aiotfrec.ainfer_features(source)
+        == aiotfrec.infer_features(files)
+    )
+    with pytest.raises(aiotfrec.DataLossError):
+        aiotfrec.count(Source(files, compression="none"))
+
+
+def test_refusals_name_the_cure():
+    source = Source("a")
     for function in (aiotfrec.count, aiotfrec.infer_features):
-        for files in (source, Mix({"a": source})):
-            with pytest.raises(ValueError, match=r"pass source\.files"):
-                function(files)
-    for function in (aiotfrec.acount, aiotfrec.ainfer_features):
-        with pytest.raises(ValueError, match=r"pass source\.files"):
-            await function(source)
+        with pytest.raises(ValueError, match="takes no Mix"):
+            function(Mix({"a": source}))
+        with pytest.raises(ValueError, match="cannot apply the filter"):
+            function(Source("a", filter=len))
+    with pytest.raises(ValueError, match=r"pass source\.files"):
+        Source(source)
     for files in ([source], ["a", source], {"a": source}):
         with pytest.raises(ValueError, match=r"pass aiotfrec\.Mix"):
             aiotfrec.stream(files)

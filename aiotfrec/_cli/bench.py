@@ -7,13 +7,13 @@ import click
 
 from .._dataset.sample import inferred_decoder
 from .._errors import DecodeError
-from .._format.decode.decoder import PayloadDecoder
+from .._format.decode.decoder import AnyDecoder, PayloadDecoder
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._native import backend, turbo
-from .._pipeline.decode.tasks import AnyDecoder
 from .._spec.files import FileSpec
-from .._spec.stream_spec import Settings
+from .._spec.sources import PreparedSource
+from .._spec.stream_spec import StreamSpec
 from .._storage.files import File
 from .._stream import Stream
 from .options import command, stream_options
@@ -29,11 +29,15 @@ from .output import print_json, progress_bar, run_job, say
 def bench(spec: FileSpec, as_json: bool, seconds: float, batch_size: int, shuffle: bool) -> None:
     """Measure the speed, and name the bottleneck."""
     files, decoder, fast = run_job(spec, "Sampling", _prepare)
-    settings = Settings([file.address for file in files], stream_options(spec)).replace(
-        batch_size=batch_size, epochs=None, shuffle=shuffle
+    source = PreparedSource([file.address for file in files], make_decoder=lambda: decoder)
+    endless = StreamSpec(
+        source,
+        None,
+        None,
+        {**stream_options(spec), "batch_size": batch_size, "epochs": None, "shuffle": shuffle},
     )
     start = time.perf_counter()
-    with Stream(settings, decoder) as batches, progress_bar("Measuring") as show:
+    with Stream(endless) as batches, progress_bar("Measuring") as show:
         next(batches)
         first = time.perf_counter() - start
         while (took := time.perf_counter() - start) < seconds:

@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import click
 
-from .._format.decode.decoder import PayloadDecoder
 from .._format.decode.infer import as_example
 from .._options import MIB
-from .._pipeline.decode.skip import end_epoch_before_error
-from .._pipeline.planning import Stages
 from .._spec.files import FileSpec
-from .._spec.stream_spec import Settings
+from .._spec.options import StreamOptions
+from .._spec.stream_spec import StreamSpec
 from .._stream import Stream
 from .options import command, stream_options
 from .output import print_json, say
@@ -36,12 +34,8 @@ def head(spec: FileSpec, as_json: bool, wanted: int) -> None:
     not an Example comes under "payload".
     """
     spec = replace(spec, limits=replace(spec.limits, buffer_bytes=4 * MIB))
-    settings = Settings(
-        spec.patterns, {**stream_options(spec), "batch_size": max(min(wanted, _BATCH_RECORDS), 1)}
-    )
-    with Stream(
-        settings, PayloadDecoder(), stages=Stages(before_batching=[end_epoch_before_error])
-    ) as batches:
+    options: StreamOptions = {**stream_options(spec), "batch_size": max(min(wanted, _BATCH_RECORDS), 1)}
+    with Stream(StreamSpec(spec.patterns, None, None, options, payloads=True, one_by_one=True)) as batches:
         records = (record for batch in batches for record in batch)
         if not wanted:
             next(records, None)  # Missing input is still an error.

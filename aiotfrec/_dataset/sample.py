@@ -81,8 +81,7 @@ async def infer_schema(
 
 
 async def inferred_decoder(io: IOContext, files: Sequence[File], skip: bool = False) -> Decoder:
-    schema = await infer_schema(io, files, skip, streaming=True)
-    return Decoder(schema.features, schema.sequence_features or None, inferred=True)
+    return Decoder(await infer_schema(io, files, skip, streaming=True), inferred=True)
 
 
 async def record_bytes(io: IOContext, files: Sequence[File], skip: bool) -> int:

@@ -9,12 +9,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple, Self, TypeVar
 
 from .._listing.find import find_files
 from .._options import MIB, Limits
-from .._spec.files import FileSpec
-from .._storage.files import File
+from .._spec.files import FileSpec, KnownFile
+from .._storage.files import File, public
 from .._storage.storage import Storage
 from .._tasks.coordinator import Coordinator
 from .._tasks.limiter import Limiter
@@ -130,10 +131,25 @@ def _reads_at_once(limits: Limits, storages: list[tuple[Any, Storage]]) -> int:
 async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[File]:
     """Return the files in order. If `warn`, log what is probably not meant, such as a missing shard."""
     with io.metrics.waits["read"]:
-        files = await find_files(io.storage, spec.patterns, warn)
-    if spec.compression == "auto":
+        files = await find_files(io.storage, spec.patterns, warn and spec.known is None)
+    if spec.compression != "auto":
+        files = [replace(file, compression=spec.compression) for file in files]
+    if spec.known is None:
         return files
-    return [replace(file, compression=spec.compression) for file in files]
+    for pattern, file in zip_longest(spec.patterns, files, fillvalue=None):
+        if pattern is None or file is None or file.path != public(pattern):
+            raise ValueError(
+                f"{public(pattern or spec.patterns[-1])} is a folder or a pattern, not one file's name"
+            )
+    return list(map(_held_to, spec.known, files))
+
+
+def _held_to(known: KnownFile, file: File) -> File:
+    if known.size not in (None, file.size):
+        raise ValueError(
+            f"the size of {file.name} was {known.size} when it was listed, but is {file.size} now"
+        )
+    return replace(file, records=known.records, compression="none" if known.extent else file.compression)
 
 
 def io_thread(
@@ -161,14 +177,10 @@ def io_thread(
     return LoopThread(run)
 
 
-def start_job(
-    spec: FileSpec,
-    job: Callable[[IOContext, list[File]], Awaitable[T]],
-    find: Callable[[IOContext, FileSpec], Awaitable[list[File]]] = list_files,
-) -> LoopThread[T]:
-    """List the files with `find`, and run `job` on them, on a loop thread. Take `result()` or `aresult()`."""
+def start_job(spec: FileSpec, job: Callable[[IOContext, list[File]], Awaitable[T]]) -> LoopThread[T]:
+    """List the files, and run `job` on them, on a loop thread. Take `result()` or `aresult()`."""
 
     async def main(io: IOContext) -> T:
-        return await job(io, await find(io, spec))
+        return await job(io, await list_files(io, spec))
 
     return io_thread(spec, main).start()

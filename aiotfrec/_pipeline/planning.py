@@ -1,51 +1,128 @@
-"""What the stages that read and decode one source are given. A mix has a branch for each source."""
+"""What a stream must know before its first read: its files, their index, and that its state fits them."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import numpy as np
+
+from .._dataset.index import load_table
 from .._dataset.sample import inferred_decoder
+from .._errors import TFRecordError
+from .._format.decode.decoder import AnyDecoder
 from .._io.context import IOContext, list_files
-from .._order.state import State
-from .._spec.files import FileSpec
-from .._spec.stream_spec import Settings
+from .._io.records import check_count
+from .._options import Shuffle
+from .._order.backlog import Backlog
+from .._order.blocks import BlockTable
+from .._order.groups import GroupSize, source_seed
+from .._order.row_state import LONE_SOURCE, RowPosition, RowState, SourceState
+from .._order.state import Position, State, check_files, fingerprint
+from .._spec.source_spec import SourceSpec
+from .._spec.stream_spec import StreamSpec
 from .._storage.files import File
-from .._tasks.channel import Channel
-from .decode.tasks import AnyDecoder
-from .items import Decoded, Raw
-from .plan import Plan, make_plan
-from .source import read_records
+from .._tasks.parallel import map_parallel
+
+Saved = TypeVar("Saved", State, SourceState)
+
+_PLANNED_AT_ONCE = 8  # on slow storage. Planning one source may take the stream's whole budget for reads.
 
 
 @dataclass(frozen=True)
-class Stages:
-    """The steps that an adapter may replace, or add to."""
+class SourcePlan:
+    """One source of a stream, ready to be read."""
 
-    list_files: Callable[[IOContext, FileSpec], Awaitable[list[File]]] = list_files
-    source: Callable[[Channel[Raw], IOContext, Settings, Plan], Awaitable[None]] = read_records
-    before_batching: Sequence[Callable[[Channel[Decoded], Channel[Decoded]], Awaitable[None]]] = ()
-
-
-@dataclass(frozen=True)
-class Branch:
-    """One source, ready to be read."""
-
-    settings: Settings
-    stages: Stages
-    plan: Plan
+    spec: StreamSpec
+    source: SourceSpec
+    files: list[File]
+    table: BlockTable | None  # if the source is indexed
     decoder: AnyDecoder
+    seed: int
+    shuffle: Shuffle | None  # with the source's own seed, and its part of the sizes
+    start: RowPosition
+    group_size: GroupSize | None = None  # at which a group closes; None if the source has no groups
+
+    def from_the_start(self) -> "SourcePlan":
+        """Return a plan that gives the source's first row as soon as it can, whichever rank owns that."""
+        epoch = self.spec.first_epoch
+        start = RowPosition(Backlog((), epoch) if self.table else Position(epoch))
+        group_size = self.group_size and GroupSize(1, math.inf)
+        return replace(self, spec=self.spec.undivided(), shuffle=None, start=start, group_size=group_size)
 
 
-async def plan_branch(
-    io: IOContext,
-    settings: Settings,
-    stages: Stages,
-    decoder: AnyDecoder | None,
-    start: State,
-    planned: Callable[[State], None] = lambda _: None,
-) -> Branch:
-    """List and index the files, tell `planned` the state that is bound to them, and infer any decoder."""
-    plan = await make_plan(io, settings, await stages.list_files(io, settings.spec), start)
-    planned(plan.state)
-    return Branch(
-        settings, stages, plan, decoder or await inferred_decoder(io, plan.files, settings.spec.skip)
+async def plan_records(
+    io: IOContext, spec: StreamSpec, state: State, planned: Callable[[State], None]
+) -> SourcePlan:
+    """Plan a plain stream. `planned` gets the state that is bound to the files, before any inference."""
+    source = spec.source
+    files, table, state = await _find(io, spec, source, state)
+    planned(state)
+    decoder = source.decoder or await inferred_decoder(io, files, source.files.skip)
+    return SourcePlan(
+        spec, source, files, table, decoder, spec.seed, spec.shuffle, RowPosition(state.position)
     )
+
+
+async def plan_rows(
+    io: IOContext, spec: StreamSpec, state: RowState
+) -> tuple[dict[str, SourcePlan], RowState]:
+    """Return a plan for each source that has a weight, and the state that is bound to their files."""
+    saved = dict(state.position)
+
+    async def plan(name: str) -> SourcePlan:
+        source, sizes = spec.sources[name], saved[name].sizes
+        with naming_source(source):
+            own_io = io.with_storage(source.files)
+            files, table, saved[name] = await _find(own_io, spec, source, saved[name])
+            decoder = source.decoder or await inferred_decoder(own_io, files, source.files.skip)
+        seed = source_seed(spec.seed, name if spec.is_mix else None)
+        shuffle = spec.shuffle and replace(
+            spec.shuffle, seed=seed, window_bytes=sizes.window_bytes, interleave=sizes.interleave
+        )
+        size = GroupSize(sizes.rows, math.inf if shuffle and shuffle.rows else sizes.window_bytes)
+        group_size = size if spec.has_groups(source) else None
+        return SourcePlan(
+            spec, source, files, table, decoder, seed, shuffle, saved[name].position, group_size
+        )
+
+    # With every source used up, masked batches still need the columns of one.
+    names = [name for name in saved if name in spec.sources and spec.sources[name].weight]
+    plans = [await plan(names[0])]  # It shows how fast the storage is.
+    plans += await map_parallel(plan, names[1:], 1 if io.storage.fast else _PLANNED_AT_ONCE)
+    return dict(zip(names, plans, strict=True)), replace(state, position=saved)
+
+
+@contextlib.contextmanager
+def naming_source(source: SourceSpec) -> Iterator[None]:
+    """Add the name of a mix's source to an error that lacks it."""
+    try:
+        yield
+    except (TFRecordError, OSError, ValueError) as error:
+        if source.name != LONE_SOURCE and source.label not in f"{error}{getattr(error, '__notes__', '')}":
+            error.add_note(f"aiotfrec: this is in {source.label}")
+        raise
+
+
+async def _find(
+    io: IOContext, spec: StreamSpec, source: SourceSpec, saved: Saved
+) -> tuple[list[File], BlockTable | None, Saved]:
+    """List and index a source's files, and bind its state to them."""
+    files = [replace(file, place=place) for place, file in enumerate(await list_files(io, source.files))]
+    names = [file.name for file in files]
+    found = fingerprint(names, [file.size for file in files])
+    if saved.files:
+        check_files(saved.files, found, names)
+    if not source.indexed:
+        return files, None, replace(saved, files=found)
+    table, files = await load_table(io, files, source.files.skip, spec.rank / spec.world_size)
+    if len(source.subset) > 1:  # Even `skip` must not let one split's slice reach into the next split.
+        for file, count in zip(files, np.diff(table.firsts[table.file_starts]).tolist(), strict=True):
+            check_count(file, count, skip=False)
+    if saved.records not in (None, table.records):
+        raise ValueError(
+            f"the state is for {saved.records} records, but the index has {table.records}; "
+            "the files were changed, or damaged, without changing their sizes"
+        )
+    return files, table, replace(saved, files=found, records=table.records)

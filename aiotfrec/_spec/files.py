@@ -2,11 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._listing.find import as_patterns
 from .._options import Limits, check_type, compression_name
 from .._paths import Files
+from .._storage.files import public
+
+
+class KnownFile(NamedTuple):
+    """What is known of a file before it is listed. Listing and reading hold it to that."""
+
+    records: int | None = None  # as its data set's metadata says
+    size: int | None = None
+    extent: tuple[int, int, int] | None = (
+        None  # Only this is read: a record's offset and number, and the end.
+    )
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,12 @@ class FileSpec:
     skip: bool  # on_corrupt="skip"
     storage_options: Mapping[str, Any] | None = field(repr=False)
     limits: Limits
+    known: tuple[KnownFile, ...] | None = None  # If given, each pattern is the name of one file.
+
+    def shown(self, most: int) -> str:
+        """Name the first patterns, without any login, for a `repr`."""
+        first, more = self.patterns[:most], len(self.patterns[most:])
+        return ", ".join(repr(public(pattern)) for pattern in first) + f" and {more} more" * bool(more)
 
 
 def make_spec(

@@ -1,45 +1,43 @@
-"""How the pipeline holds and calls the caller's functions: `filter`, `flat_map` and `transform`."""
+"""How the pipeline calls the caller's functions: `filter`, `flat_map` and `transform`."""
 
 import asyncio
+import copy
 import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 
 class UserFunction:
-    """Holds a function of the caller's. The `Stream` owns this, and the pipeline a `WeakFunction` of it.
-
-    The function may be a method of whatever holds the stream. A strong reference from the pipeline's
-    thread would then keep both alive for ever.
-    """
+    """A function of the caller's, and how to call it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-
-class WeakFunction:
-    """Calls a `UserFunction` for as long as its stream lives."""
-
-    def __init__(self, held: UserFunction) -> None:
-        self._held = weakref.ref(held)
-        self.is_async = is_async(held.function)
-        self.takes_rng = _takes_rng(held.function)
+        self._function = partial(function)  # An object of our own, which `weakly` can refer to.
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.takes_rng = _takes_rng(function)
 
     def __call__(self, argument: Any, seed: int | None = None) -> Any:
         """With a `seed`, the function gets a generator as `rng`."""
-        if (held := self._held()) is None:
-            raise RuntimeError("the stream is gone")
         if seed is None:
-            return held.function(argument)
-        return held.function(argument, rng=np.random.Generator(np.random.PCG64(seed)))
+            return self._function(argument)
+        return self._function(argument, rng=np.random.Generator(np.random.PCG64(seed)))
+
+    def weakly(self) -> Self:
+        """Return a copy that can be called only while this object lives."""
+        weak = copy.copy(self)
+        weak._function = weakref.proxy(self._function)
+        return weak
 
 
-def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+def checked_function(name: str, function: Any, may_be_async: bool = False) -> UserFunction | None:
+    if function is None:
+        return None
+    if not callable(function) or ((checked := UserFunction(function)).is_async and not may_be_async):
+        raise ValueError(f"{name} must be a {'' if may_be_async else 'plain '}function, not {function!r}")
+    return checked
 
 
 def _takes_rng(function: Callable[..., Any]) -> bool:

@@ -1,8 +1,8 @@
-"""The one declaration of a stream's options. settings.py checks them."""
+"""The one declaration of a stream's options. `StreamSpec` checks them."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args, get_type_hints
 
 from .._options import Limits, Pack, Shard, Shuffle
 
@@ -20,6 +20,11 @@ class _BatchOptions(TypedDict, total=False):
     shuffle: Annotated[bool | Shuffle | None, False]
     subset: Annotated[slice | None, None]
     filter: Annotated[Callable[[Any], Any] | None, None]
+
+
+class ColumnOptions(TypedDict, total=False):
+    """These need columns, so `records` lacks them."""
+
     flat_map: Annotated[Callable[..., Any] | None, None]
     pack: Annotated[Pack | None, None]
     pad_remainder: Annotated[bool, False]
@@ -45,7 +50,7 @@ class _RankOptions(TypedDict, total=False):
     state: Annotated[SavedState | None, None]
 
 
-class DatasetOptions(_BatchOptions, _TransformOption, _FileOptions):
+class DatasetOptions(_BatchOptions, ColumnOptions, _TransformOption, _FileOptions):
     """The options that mean the same in `stream` and in every adapter."""
 
 
@@ -53,8 +58,12 @@ class StreamOptions(DatasetOptions, _RankOptions):
     """All options of `stream`."""
 
 
-class ReadOptions(_BatchOptions, _FileOptions, _RankOptions):
+class ReadOptions(_BatchOptions, ColumnOptions, _FileOptions, _RankOptions):
     """All but `transform`, for functions that have none, or whose return type depends on it."""
+
+
+class PayloadOptions(_BatchOptions, _FileOptions, _RankOptions):
+    """Those of `records`, but for `transform`."""
 
 
 _HINTS = get_type_hints(StreamOptions, include_extras=True)
@@ -62,13 +71,15 @@ DEFAULTS = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
 
 
 def spell_out_options(function: F) -> F:
-    """Have `help` and `inspect.signature` show each of the `StreamOptions` in place of `**options`."""
+    """Have `help` and `inspect.signature` show each option that `**options` stands for, in its place."""
     signature = inspect.signature(function)
+    (declared,) = get_args(signature.parameters["options"].annotation)
     options = [
         inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=hint.__origin__
         )
         for name, hint in _HINTS.items()
+        if name in declared.__annotations__ or name in signature.parameters
     ]
     own = [parameter for name, parameter in signature.parameters.items() if name not in (*_HINTS, "options")]
     function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]

@@ -2,18 +2,17 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from .._features import FeatureMap
-from .._format.decode.decoder import Decoder, decoder_for
-from .._io.context import IOContext, list_files
-from .._listing.find import as_patterns
+from .._format.decode.decoder import AnyDecoder
+from .._listing.find import Patterns, as_patterns
 from .._listing.names import listed
 from .._paths import Files
-from .._storage.files import File, public
-from .files import FileSpec
+from .._storage.files import public
+from .files import KnownFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +35,17 @@ class Source:
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        files: Any = self.files
+        if isinstance(files, Source | Mix):
+            raise ValueError(f"only files will do here, not a {type(files).__name__}; pass source.files")
+        items = (
+            files.values() if isinstance(files, Mapping) else files if isinstance(files, Collection) else ()
+        )
+        if not isinstance(files, Patterns) and any(isinstance(item, Source | Mix) for item in items):
+            raise ValueError(
+                f"files is a {type(files).__name__} that holds a Source or a Mix; to mix by weight, pass "
+                "aiotfrec.Mix({name: source}), and to read files one after another, list each source.files"
+            )
         object.__setattr__(self, "files", as_patterns(self.files))
         weight: Any = self.weight
         if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
@@ -44,21 +54,13 @@ class Source:
     def __repr__(self) -> str:
         return f"Source({listed(list(as_patterns(self.files)), public)!r}, weight={self.weight!r})"
 
-    def _features(
-        self, features: FeatureMap | None, sequence_features: FeatureMap | None
-    ) -> tuple[FeatureMap | None, FeatureMap | None]:
-        """Return its own features and sequence features, or else the stream's."""
-        return (
-            features if self.features is None else self.features,
-            sequence_features if self.sequence_features is None else self.sequence_features,
-        )
 
-    def _decoder(self, features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
-        """Return the decoder, given the stream's features. None means that they are to be inferred."""
-        return decoder_for(*self._features(features, sequence_features))
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PreparedSource(Source):
+    """A source of which an adapter knows more than a caller could say."""
 
-    async def _list_files(self, io: IOContext, spec: FileSpec) -> list[File]:
-        return await list_files(io, spec)
+    make_decoder: Callable[[], AnyDecoder] | None = None  # in place of features. A decoder does not pickle.
+    known: tuple[KnownFile, ...] | None = None  # for each of `files`
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,3 +88,7 @@ class Mix:
 
 
 Input: TypeAlias = Files | Source | Mix
+
+
+def as_source(files: Files | Source) -> Source:
+    return files if isinstance(files, Source) else Source(files)

@@ -1,66 +1,125 @@
-"""The options of a stream: checked, and with their defaults."""
+"""`StreamSpec`, the one description of a stream."""
 
 import difflib
-from typing import Any, Literal, Unpack, cast
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack, cast
 
 import numpy as np
 
+from .._features import FeatureMap
+from .._format.decode.decoder import Decoder
 from .._options import Pack, Shard, Shuffle, check_type, whole_number
+from .._order.row_state import LONE_SOURCE, RowState, load_row_state
 from .._order.schedule import Schedule
-from .._order.state import Position, State, check_order, own_state
+from .._order.state import State, load_state
 from .._order.subset import Subset
-from .._paths import Files
-from .files import make_spec
-from .options import DEFAULTS, SavedState, StreamOptions
-
-ROWS_NEED_GROUPS = "Shuffle.rows needs flat_map or pack; window_bytes sets how far records are shuffled"
-
-
-class Slices(tuple[slice, ...]):
-    """Several slices as the `subset`, for a joined TFDS split. They must be as `Subset` needs them."""
+from .functions import UserFunction, checked_function
+from .options import DEFAULTS, StreamOptions
+from .source_spec import SourceSpec
+from .sources import Input, Mix, Source, as_source
+from .start import record_start, row_start
 
 
-class RunSettings:
-    """The options of a stream as a whole, checked and with their defaults.
+class StreamSpec:
+    """What a stream is: the options of the run, its sources, and where it starts. `Stream(spec)` opens it.
 
-    The caller's functions and `state` are not among them: they belong to the `Stream`, not to its pipeline.
+    Making one checks every option, without I/O. It never changes, and pickles if the caller's functions do.
+
+    payloads: records are not decoded.
+    batches: of each epoch, only these are read. It needs the index.
+    one_by_one: for a caller that hands out single records. Those just before an error come as a short batch.
     """
 
-    def __init__(self, options: StreamOptions) -> None:
-        for name in options.keys() - DEFAULTS.keys():
-            guesses = difflib.get_close_matches(name, DEFAULTS, 1)
-            hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(DEFAULTS)}"
-            raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
-        given = cast(StreamOptions, DEFAULTS | options)
-        if not (given["transform"] is None or callable(given["transform"])):
-            raise ValueError(f"transform must be a function, not {given['transform']!r}")
-        self._given: StreamOptions = {
-            **options,
-            "filter": None,
-            "flat_map": None,
-            "transform": None,
-            "state": None,
-        }
+    def __init__(
+        self,
+        files: Input,
+        features: FeatureMap | None,
+        sequence_features: FeatureMap | None,
+        options: StreamOptions,
+        *,
+        payloads: bool = False,
+        batches: range | None = None,
+        one_by_one: bool = False,
+    ) -> None:
+        given = _with_defaults(options)
         self.batch_size = whole_number("batch_size", given["batch_size"], 1)
         self.epochs = None if given["epochs"] is None else whole_number("epochs", given["epochs"], 0)
         self.first_epoch = whole_number("first_epoch", given["first_epoch"], 0)
         self.steps = None if given["steps"] is None else whole_number("steps", given["steps"], 0)
         self.drop_remainder, self.pad_remainder = bool(given["drop_remainder"]), bool(given["pad_remainder"])
-        if self.drop_remainder and self.pad_remainder:
-            raise ValueError("give pad_remainder or drop_remainder, not both")
         self.origin = bool(given["origin"])
         self.shuffle = _checked_shuffle(given["shuffle"])
-        self.shard, self.pack = given["shard"], given["pack"]
-        check_type("shard", self.shard, Shard)
-        check_type("pack", self.pack, Pack)
+        self.shard = check_type("shard", given["shard"], Shard)
+        self.pack = check_type("pack", given["pack"], Pack)
+        self.transform = checked_function("transform", given["transform"], may_be_async=True)
+        self.batches, self.one_by_one = batches, one_by_one
+
+        files = files if isinstance(files, Mix) else as_source(files)
+        named = sorted(files.sources.items()) if isinstance(files, Mix) else [(LONE_SOURCE, files)]
+        self.sources = {
+            name: SourceSpec.of(name, source, features, sequence_features, given, payloads)
+            for name, source in named
+        }
+        self.is_mix = isinstance(files, Mix)
+        self.is_row_stream = bool(self.is_mix or self.pack or self.source.filter or self.source.flat_map)
+        self._check_combinations()
+        self.start: State | RowState = (row_start if self.is_row_stream else record_start)(
+            self, given["state"]
+        )
+        if "first_epoch" not in options and given["state"] is not None:
+            self._check_epoch()
+
+        self._options = options
+        self._remake: Callable[..., StreamSpec] = partial(
+            StreamSpec, files, features, sequence_features, payloads=payloads, one_by_one=one_by_one
+        )
+        self._frozen = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_frozen"):
+            raise AttributeError("a StreamSpec never changes; use replace()")
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> Any:
+        return partial(self._remake, batches=self.batches), (self._options,)
+
+    def replace(self, batches: range | None = None, **changes: Unpack[StreamOptions]) -> "StreamSpec":
+        return self._remake({**self._options, **changes}, batches=batches)
+
+    def weakly(self) -> "StreamSpec":
+        """Return a copy for the pipeline, which holds the caller's functions only while this spec lives.
+
+        A function may be a method of whatever holds the stream. A strong reference from the pipeline's
+        thread would then keep both alive for ever.
+        """
+
+        def weak(function: UserFunction | None) -> UserFunction | None:
+            return function.weakly() if function else None
+
+        sources = {
+            name: replace(source, filter=weak(source.filter), flat_map=weak(source.flat_map))
+            for name, source in self.sources.items()
+        }
+        return self._with(sources=sources, transform=weak(self.transform), _options=None, _remake=None)
+
+    def undivided(self) -> "StreamSpec":
+        """Return a copy that reads the first epoch of all ranks, in file order."""
+        return self._with(shard=None, shuffle=None, epochs=1)
+
+    @property
+    def source(self) -> SourceSpec:
+        """The first source; unless it is a mix, the only one."""
+        return next(iter(self.sources.values()))
+
+    @property
+    def indexed(self) -> bool:
+        return any(source.indexed for source in self.sources.values())
 
     @property
     def seed(self) -> int:
         return self.shuffle.seed if self.shuffle else 0
-
-    @property
-    def window_bytes(self) -> int:
-        return self.shuffle.window_bytes if self.shuffle else 0
 
     @property
     def rank(self) -> int:
@@ -75,102 +134,119 @@ class RunSettings:
         return None if self.epochs is None else self.first_epoch + self.epochs
 
     @property
-    def fixed_length(self) -> int | None:
-        """The number of batches, if the options alone say it."""
-        return self.steps if self.pad_remainder else None
+    def even(self) -> bool:
+        """Whether the few records that are over are left out. A row stream leaves out none."""
+        asked = self.shard.even if self.shard else None
+        return bool(self.shuffle and self.ranks_share_state) if asked is None else bool(asked)
 
     @property
-    def shuffle_order(self) -> dict[str, int] | Literal[False]:
-        if not self.shuffle:
-            return False
-        return {name: value for name, value in vars(self.shuffle).items() if value is not None}
+    def ranks_share_state(self) -> bool:
+        """Whether one rank's state can resume all of them."""
+        return self.indexed and not self.is_row_stream
 
-    def check_epoch(self, epoch: int) -> None:
+    @property
+    def fixed_length(self) -> int | None:
+        """The number of batches, if the options alone say it."""
+        return self.steps if self.epochs is None or self.pad_remainder else None
+
+    @property
+    def has_length(self) -> bool:
+        return self.fixed_length is not None or (self.ranks_share_state and self.epochs is not None)
+
+    def length(self, count_records: Callable[[], int]) -> int:
+        """Return this rank's batches, with those before `start`. The records are counted only if need be."""
+        if self.fixed_length is not None:
+            return self.fixed_length
+        if not isinstance(self.start, State):
+            raise TypeError(
+                "with filter, flat_map, pack or Mix, a stream has a len() only if steps fixes it; "
+                "pass steps, and epochs=None or pad_remainder"
+            )
+        if not self.indexed or self.epochs_end is None:
+            raise TypeError(
+                "only an indexed, finite stream has a len(), or one whose steps fix it; "
+                "pass indexed=True and epochs, or epochs=None and steps"
+            )
+        left = self.schedule(count_records()).batches_left(self.start.position, self.epochs_end)
+        total = self.start.batches + left
+        return total if self.steps is None else min(total, self.steps)
+
+    def schedule(self, records: int) -> Schedule:
+        """Return which rows this rank gets, where each is one of the files' `records`."""
+        total = len(Subset(records, self.source.subset))
+        return Schedule(total, self.rank, self.world_size, self.even, self.batch_size, self.drop_remainder)
+
+    def check_form(self, saved: Any) -> None:
+        """Refuse what is not one state of such a stream. Whether it fits shows when it is the `state`."""
+        (load_row_state if self.is_row_stream else load_state)(saved)
+
+    def has_groups(self, source: SourceSpec) -> bool:
+        return bool(self.pack or source.flat_map)
+
+    def _with(self, **attributes: Any) -> "StreamSpec":
+        copy = object.__new__(StreamSpec)
+        vars(copy).update(vars(self), **attributes)
+        return copy
+
+    def _check_combinations(self) -> None:
+        sources, even = self.sources.values(), self.shard and self.shard.even
+        if self.drop_remainder and self.pad_remainder:
+            raise ValueError("give pad_remainder or drop_remainder, not both")
+        if self.shuffle and self.shuffle.rows and not any(map(self.has_groups, sources)):
+            raise ValueError(
+                "Shuffle.rows needs flat_map or pack; window_bytes sets how far records are shuffled"
+            )
+        if not self.is_row_stream:
+            if even and not self.indexed:
+                raise ValueError("even=True needs the index, so it cannot go with indexed=False")
+            return
+        # Rows are counted by their columns.
+        if any(isinstance(source.decoder, Decoder) and not source.decoder.fields for source in sources):
+            raise ValueError("features is empty, but filter, flat_map, pack and Mix need a column")
+        if even:
+            raise ValueError(
+                "Shard(even=True) cannot go with filter, flat_map, pack or Mix, where no rank knows how many "
+                "rows the others get; for equal steps, pass epochs=None, or steps with pad_remainder"
+            )
+        if self.world_size > 1 and even is None and self.epochs is not None and self.fixed_length is None:
+            raise ValueError(
+                "with filter, flat_map, pack or Mix, ranks get different numbers of batches; pass "
+                "epochs=None, or steps with pad_remainder, or Shard(even=False) to accept unequal counts"
+            )
+
+    def _check_epoch(self) -> None:
         """Refuse a state whose epoch shows that `first_epoch` was forgotten."""
-        if "first_epoch" not in self._given and self.epochs and epoch >= self.epochs:
+        start = self.start
+        epoch = start.position.epoch if start.epoch is None and isinstance(start, State) else start.epoch or 0
+        if self.epochs and epoch >= self.epochs:
             raise ValueError(
                 f"the state is in epoch {epoch}, but a run of epochs={self.epochs} from epoch 0 ends before "
                 "that; pass the first_epoch of the run that saved the state, or more epochs"
             )
 
 
-class Settings(RunSettings):
-    """The options of a stream in which each record is one row, and what follows from them."""
+def lone_source(
+    function: str,
+    files: Input,
+    features: FeatureMap | None,
+    sequence_features: FeatureMap | None,
+    options: StreamOptions,
+) -> SourceSpec:
+    """Check the arguments of a `function` that is no stream, and so takes only a plain `Source`."""
+    if isinstance(files, Mix):
+        raise ValueError(f"{function} takes no Mix; give it one Source at a time, or use aiotfrec.stream")
+    for name in ("filter", "flat_map") if isinstance(files, Source) else ():
+        if getattr(files, name):
+            raise ValueError(f"{function} cannot apply the {name} of a Source; use aiotfrec.stream")
+    return StreamSpec(files, features, sequence_features, options).source
 
-    def __init__(self, files: Files, options: StreamOptions) -> None:
-        super().__init__(options)
-        given = cast(StreamOptions, DEFAULTS | options)
-        for name in ("filter", "flat_map", "pack"):
-            if options.get(name) is not None:
-                raise ValueError(f"{name} is not supported here; use aiotfrec.stream")
-        if self.shuffle and self.shuffle.rows:
-            raise ValueError(ROWS_NEED_GROUPS)
-        self.spec = make_spec(
-            files, given["compression"], given["storage_options"], given["limits"], given["on_corrupt"]
-        )
-        self.subset = _checked_subset(given["subset"])
-        check_type("indexed", indexed := given["indexed"], bool)
-        self.indexed = self.shard is not None or bool(self.subset) if indexed is None else indexed
-        if not self.indexed and self.subset:
-            raise ValueError("subset needs the index, so it cannot go with indexed=False")
-        if not self.indexed and self.shard and self.shard.even:
-            raise ValueError("even=True needs the index, so it cannot go with indexed=False")
 
-    def replace(self, **changes: Unpack[StreamOptions]) -> "Settings":
-        return type(self)(self.spec.patterns, {**self._given, **changes})
-
-    @property
-    def even(self) -> bool:
-        asked = self.shard.even if self.shard else None
-        return bool(self.shuffle and self.indexed) if asked is None else bool(asked)
-
-    def dealt_rank(self, files: int, epoch: int) -> int:
-        """Without an index, return the rank whose share of the files this one reads."""
-        return self.rank
-
-    def subset_of(self, records: int) -> Subset:
-        return Subset(records, self.subset)
-
-    def schedule(self, records: int) -> Schedule:
-        total = len(self.subset_of(records))
-        return Schedule(total, self.rank, self.world_size, self.even, self.batch_size, self.drop_remainder)
-
-    def run_length(self, records: int, start: State) -> int:
-        """Return the batches of an indexed run in all, with those before `start`."""
-        if self.fixed_length is not None:
-            return self.fixed_length
-        end = self.epochs_end
-        if end is None:  # Each epoch has a batch, so this many are enough.
-            end = start.position.epoch + 1 + (self.steps or 0)
-        total = start.batches + self.schedule(records).batches_left(start.position, end)
-        return total if self.steps is None else min(total, self.steps)
-
-    def require_length(self) -> None:
-        if self.fixed_length is None and (not self.indexed or (self.epochs is None and self.steps is None)):
-            raise TypeError(
-                "only an indexed, finite stream has a len(); pass indexed=True, and epochs or steps"
-            )
-
-    def start(self, saved: SavedState | None) -> State:
-        """Return where to begin: at the first epoch, or at a saved state that fits."""
-        if saved is None:
-            return State(Position(self.first_epoch), self.order)
-        state = own_state(saved, self.rank, self.world_size)
-        check_order(state.order, self.order)
-        self.check_epoch(state.position.epoch if state.epoch is None else state.epoch)
-        return state
-
-    @property
-    def order(self) -> dict[str, Any]:
-        """What a state is bound to, as JSON values."""
-        subset = [number for part in self.subset for number in (part.start or 0, part.stop, part.step or 1)]
-        return {
-            "shuffle": self.shuffle_order,
-            "indexed": self.indexed,
-            "subset": subset or None,
-            "even": self.even,
-            "shard": None if self.indexed else [self.rank, self.world_size],
-        }
+def _with_defaults(options: StreamOptions) -> StreamOptions:
+    for name in options.keys() - DEFAULTS.keys():
+        guesses = difflib.get_close_matches(name, DEFAULTS, 1)
+        hint = f"did you mean {guesses[0]!r}?" if guesses else f"the options are {', '.join(DEFAULTS)}"
+        raise TypeError(f"unexpected keyword argument {name!r}; {hint}")
+    return cast(StreamOptions, DEFAULTS | options)
 
 
 def _checked_shuffle(shuffle: Any) -> Shuffle | None:
@@ -179,14 +255,3 @@ def _checked_shuffle(shuffle: Any) -> Shuffle | None:
             f"shuffle must be True, False or a Shuffle, such as Shuffle(seed=7), not {shuffle!r}"
         )
     return shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None
-
-
-def _checked_subset(subset: Slices | slice | None) -> tuple[slice, ...]:
-    if isinstance(subset, Slices | None):
-        return subset or ()
-    check_type("subset", subset, slice)
-    parts = (("start", subset.start, None), ("stop", subset.stop, None), ("step", subset.step, 1))
-    checked = (
-        None if value is None else whole_number(f"subset.{name}", value, low) for name, value, low in parts
-    )
-    return (slice(*checked),)

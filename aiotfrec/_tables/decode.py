@@ -11,7 +11,7 @@ from .._buffers import Allowance
 from .._errors import DecodeError
 from .._features import BYTES, FeatureMap, VarLenFeature
 from .._format.decode import fallback
-from .._format.decode.decoder import Decoded, Decoder
+from .._format.decode.decoder import AnyDecoder, Decoded, Decoder
 from .._format.decode.engines import Empty, Source
 from .._format.decode.fields import Field
 from .._format.decode.padded import Batching
@@ -19,7 +19,7 @@ from .._ragged import Array, Ragged
 from .arrays import arrow_array
 
 
-def batch_rows(batch_bytes: int, record_bytes: int, decoder: Decoder | None) -> int:
+def batch_rows(batch_bytes: int, record_bytes: int, decoder: AnyDecoder | None) -> int:
     """Return a batch size for tables. Images take far more than their records, so they come in few rows."""
     return min(max(batch_bytes // record_bytes, 1), 64 if decoder and decoder.slow else 1 << 16)
 

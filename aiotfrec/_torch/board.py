@@ -2,7 +2,7 @@
 
 import torch
 
-from .passes import Worker
+from .._spec.passes import Worker
 
 _EPOCH, _LOADS, _WORKERS_RAN, _LAST_READ, _FIELDS = range(5)
 _MOST_WORKERS = 1024

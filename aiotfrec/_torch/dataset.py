@@ -10,11 +10,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._features import FeatureMap
 from .._options import Shard, whole_number
 from .._spec.options import DatasetOptions, SavedState
+from .._spec.passes import Pass, Worker, begin_pass, check_state, is_before
 from .._spec.sources import Input
 from .board import Board
-from .passes import Pass, Worker
-from .reader import Reader, in_process_group
-from .resume import begin_pass, check_state, is_before
+from .reader import Reader, in_process_group, read_pass
 from .tensors import WorkerBatch, to_tensors
 
 _ACCELERATE = ("accelerate.data_loader",)
@@ -69,7 +68,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
                 self._pass = None
         if _is_called_by(_ACCELERATE):  # It calls this before each pass, in the main process.
             self._read_ahead_by = "Accelerate"
-            if (ranks := self._for_this_rank().settings().world_size) > 1:
+            if (ranks := self._for_this_rank().world_size) > 1:
                 self._warn_once(
                     f"Accelerate shards a prepared DataLoader, and so does its TFRecordDataset, so only "
                     f"1/{ranks} of the records arrive; use TFRecordLoader for both, or pass shard=None"
@@ -77,7 +76,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """Return this rank's batches in a whole pass."""
-        if not self._has_length() and _is_called_by(_LIGHTNING):
+        if not self._spec.has_length and _is_called_by(_LIGHTNING):
             self._read_ahead_by = "Lightning"
         return super().__len__()
 
@@ -111,7 +110,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
 
         A list of the states of all ranks resumes on any world size, and with any number of workers.
         """
-        check_state(self._arguments, state)
+        check_state(self._spec, state)
         self._resume, self._pass, self._loaded_in_worker = state, None, _this_worker() is not None
         if not self._loaded_in_worker:
             self._board.note_load()
@@ -119,7 +118,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so the rank must be found before it leaves.
-        fixed = {"_arguments": self._for_this_rank(), "_finds_shard": False} if in_process_group() else {}
+        fixed = {"_spec": self._for_this_rank(), "_finds_shard": False} if in_process_group() else {}
         return vars(self) | fixed | {"_pass": None}
 
     def _batches(self, worker: Worker | None, is_up_to_date: bool) -> Iterator[Any]:
@@ -132,7 +131,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
         if worker is None and not self._board.claim_state(Worker()):
             self._resume = None
         asked, current = self._board.epoch, self._next_pass()
-        if worker and self._loaded_in_worker and is_before(self._resume, current):
+        if worker and self._loaded_in_worker and is_before(self._resume, current.first_epoch):
             self._warn_once(
                 "StatefulDataLoader resumes an unfinished pass, but set_epoch asks for a later epoch, whose "
                 "batches it will skip or reorder; iterate to the end of the saved epoch first, "
@@ -140,7 +139,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
             )
         is_fresh = self._resume is None
         self._pass, self._resume, self._loaded_in_worker, late = current, None, False, 0
-        for number, batch in enumerate(current.batches()):
+        for number, batch in enumerate(read_pass(current)):
             self._pass = current  # This pass goes on, whatever `set_epoch` has chosen for the next.
             if number == 1 and not (worker and worker.number):  # A look at one batch is no pass.
                 self._warn_of_same_order(current, is_fresh)
@@ -155,7 +154,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
 
     def _warn_of_same_order(self, current: Pass, is_fresh: bool) -> None:
         repeats = self._board.note_read(current.first_epoch) and is_fresh
-        if repeats and self._board.epoch is None and self._arguments.settings().shuffle:
+        if repeats and self._board.epoch is None and self._spec.shuffle:
             self._warn_once(
                 "this pass has the same order as the last, since set_epoch was not called (Lightning never "
                 "calls it); call it before each pass, or use TFRecordLoader"

@@ -1,8 +1,9 @@
 """`TFRecordLoader`: one pass after another, in the order of calls that trainers use."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import torch
@@ -11,11 +12,9 @@ import torch.distributed
 from .._features import FeatureMap
 from .._options import whole_number
 from .._spec.options import SavedState
+from .._spec.passes import Pass, Worker, begin_pass, check_state, has_ended
 from .._spec.sources import Input
-from .._spec.stream_spec import RunSettings, Settings
-from .passes import StreamPass, Worker
-from .reader import Reader, ReaderOptions, in_process_group
-from .resume import begin_pass, check_state, has_ended
+from .reader import Reader, ReaderOptions, in_process_group, read_pass
 from .tensors import to_device, to_tensors
 
 
@@ -44,7 +43,7 @@ class TFRecordLoader(Reader):
         self._gather_state = gather_state
         self._asked: int | None = None  # by `set_epoch`, for the next pass
         self._resume: SavedState | None = None
-        self._pass: StreamPass | None = None  # the last one that was begun
+        self._pass: Pass | None = None  # the last one that was begun
         self._ended = False  # whether that has delivered its last batch
         self._open: Iterator[Any] | None = None  # the batches of an endless pass, for the next iterator
         self._under_lightning = False
@@ -78,17 +77,18 @@ class TFRecordLoader(Reader):
             batches = self._open
         else:
             current = self._next_pass()
-            batches = current.batches()
+            batches = read_pass(current)
         self._open = None
         self._pass, self._ended, self._asked, self._resume = current, False, None, None
-        settings = current.arguments.settings()
-        length = self._length_of(current, settings)
+        spec = current.spec
+        # After a resume on another world size or batch size, this is not `len(self)`.
+        length = spec.length(self._count) if spec.has_length else None
         for batch in batches:
             if self._resume is None:
                 self._pass, self._ended = current, current.batches_done == length
             if self._asked == current.first_epoch:
                 self._asked = None
-            if settings.epochs is None:
+            if spec.epochs is None:
                 self._open = batches
             yield to_tensors(batch) if self._device is None else to_device(to_tensors(batch), self._device)
             if self._open is batches:
@@ -116,13 +116,12 @@ class TFRecordLoader(Reader):
 
         After a pass's last batch, that is the next epoch. So it is if `set_epoch` asks for a later one.
         """
-        check_state(self._arguments, state)
+        check_state(self._spec, state)
         self._resume, self._pass, self._ended, self._open = state, None, False, None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy begins its next pass where this loader would. Only a running stream stays behind."""
-        stopped = self._pass and replace(self._pass, start=self._pass.state_dict(), stream=None)
-        return vars(self) | {"_pass": stopped, "_open": None}
+        return vars(self) | {"_pass": copy.copy(self._pass), "_open": None}
 
     def _facts(self) -> dict[str, Any]:
         facts = super()._facts()
@@ -139,56 +138,44 @@ class TFRecordLoader(Reader):
             return dict(self._resume)
         return self._current().state_dict()
 
-    def _current(self) -> StreamPass:
+    def _current(self) -> Pass:
         if self._pass and not self._ended and self._asked in (None, self._pass.first_epoch):
             return self._pass
         return self._next_pass()
 
-    def _goes_on(self, last: StreamPass) -> bool:
-        settings = self._for_this_rank().settings()
-        if self._ended or settings.epochs is not None:
+    def _goes_on(self, last: Pass) -> bool:
+        spec = self._for_this_rank()
+        if self._ended or spec.epochs is not None:
             return False
-        if settings.shard != last.arguments.settings().shard:  # A look at a batch, before the ranks began.
+        if spec.shard != last.spec.shard:  # A look at a batch, before the ranks began.
             return False
-        return settings.steps is None or self._asked in (None, last.first_epoch)
+        return spec.steps is None or self._asked in (None, last.first_epoch)
 
-    def _next_pass(self) -> StreamPass:
-        arguments, epoch, saved = self._for_this_rank(), self._asked, self._resume
-        settings = arguments.settings()
-        stride = settings.epochs or 1
+    def _next_pass(self) -> Pass:
+        spec, epoch, saved = self._for_this_rank(), self._asked, self._resume
+        stride = spec.epochs or 1
 
-        def begin(epoch: int | None, saved: SavedState | None) -> StreamPass:
-            begun = begin_pass(arguments, epoch, saved, Worker(), self._count)
-            assert isinstance(begun, StreamPass)
-            return begun
+        def begin(epoch: int | None, saved: SavedState | None) -> Pass:
+            return begin_pass(spec, epoch, saved, Worker(), self._count)
 
         if self._pass and self._goes_on(self._pass):
             return begin(None, self._pass.state_dict())
         if self._pass and epoch is None:
             return begin(self._pass.first_epoch + stride * self._ended, None)
-        if saved is not None and settings.epochs is None and settings.steps is None:
+        if saved is not None and spec.epochs is None and spec.steps is None:
             return begin(None, saved)
-        if saved is not None and epoch is None and has_ended(saved, settings):
+        if saved is not None and epoch is None and has_ended(spec, saved):
             return begin(begin(None, saved).first_epoch + stride, None)
         return begin(epoch, saved)
 
-    def _length_of(self, current: StreamPass, settings: RunSettings) -> int | None:
-        """After a resume on another world size or batch size, it is not `len(self)`."""
-        if not self._has_length():
-            return None
-        if isinstance(settings, Settings) and settings.fixed_length is None:
-            return settings.run_length(self._count(), settings.start(current.start))
-        return settings.fixed_length
-
     def _warn_of_inexact_resume(self) -> None:
-        settings = self._for_this_rank().settings()
-        if not self._has_length():
+        spec = self._for_this_rank()
+        if not spec.has_length:
             self._warn_once(
                 "Lightning fetches a batch ahead from a loader that has no len(), so a resume from this "
                 "state skips that batch; give the TFRecordLoader epochs=None and steps"
             )
-        is_shared = isinstance(settings, Settings) and settings.indexed
-        if settings.world_size > 1 and not (is_shared or self._gather_state):
+        if spec.world_size > 1 and not (spec.ranks_share_state or self._gather_state):
             self._warn_once(
                 "Lightning saves only rank 0's state, from which the other ranks cannot resume; "
                 "give the TFRecordLoader gather_state=True"

@@ -1,19 +1,21 @@
-"""What `TFRecordLoader` and `TFRecordDataset` share: their arguments, their rank and their length."""
+"""What `TFRecordLoader` and `TFRecordDataset` share: their spec, their rank, and the reading of a pass."""
 
 import reprlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, Literal, Unpack
 
 import torch.distributed
 
+from .._dataset_info import records_in
 from .._errors import logger
 from .._features import FeatureMap
 from .._options import Shard
 from .._spec.options import DatasetOptions, SavedState
-from .._spec.sources import Input, Mix, Source
-from .._spec.stream_spec import Settings
-from .._storage.files import public
-from .arguments import Arguments
+from .._spec.passes import Pass
+from .._spec.sources import Input
+from .._spec.stream_spec import StreamSpec
+from .._stream import Stream, rows_received
 
 
 class ReaderOptions(DatasetOptions, total=False):
@@ -44,13 +46,12 @@ class Reader(ABC):
         super().__init__()
         self._finds_shard = shard == "auto"
         given = None if shard == "auto" else shard
-        self._arguments = Arguments(
-            files if isinstance(files, Source | Mix) else Source(files),
+        self._spec = StreamSpec(
+            files,
             features,
             sequence_features,
             {**options, "shard": given, "indexed": indexed is None or indexed, "state": None},
         )
-        self._arguments.settings()  # A mistake should show here, and not in a worker.
         self._records: int | None = None
         self._warned: set[str] = set()
         if state is not None:
@@ -64,12 +65,7 @@ class Reader(ABC):
 
     def __len__(self) -> int:
         """Return this rank's batches in a whole pass."""
-        settings = self._for_this_rank().settings()
-        settings.require_length()
-        if settings.fixed_length is not None:
-            return settings.fixed_length
-        assert isinstance(settings, Settings)
-        return settings.run_length(self._count(), settings.start(None))
+        return self._for_this_rank().length(self._count)
 
     def __repr__(self) -> str:
         return (
@@ -78,34 +74,26 @@ class Reader(ABC):
 
     def _facts(self) -> dict[str, Any]:
         """Return what `repr` shows. It takes no I/O, and has no login from a URL."""
-        arguments = self._for_this_rank()
-        settings = arguments.settings()
-        if isinstance(arguments.files, Mix):
-            names = {"sources": reprlib.repr(list(getattr(settings, "sources", ())))}
-        else:
-            first, *others = settings.spec.patterns
-            names = {"files": repr(public(first)) + f" and {len(others)} more" * bool(others)}
+        spec = self._for_this_rank()
+        names = (
+            {"sources": reprlib.repr(list(spec.sources))}
+            if spec.is_mix
+            else {"files": spec.source.files.shown(1)}
+        )
         return names | {
-            "batch_size": settings.batch_size,
-            "shuffle": bool(settings.shuffle),
-            "rank": f"{settings.rank}/{settings.world_size}",
+            "batch_size": spec.batch_size,
+            "shuffle": bool(spec.shuffle),
+            "rank": f"{spec.rank}/{spec.world_size}",
         }
 
-    def _for_this_rank(self) -> Arguments:
+    def _for_this_rank(self) -> StreamSpec:
         if not self._finds_shard:
-            return self._arguments
+            return self._spec
         if in_process_group():
             shard = Shard(torch.distributed.get_rank(), torch.distributed.get_world_size())
         else:
             shard = Shard.from_env()
-        return self._arguments.replace(shard=shard)
-
-    def _has_length(self) -> bool:
-        try:
-            self._for_this_rank().settings().require_length()
-        except TypeError:
-            return False
-        return True
+        return self._spec.replace(shard=shard)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -114,5 +102,31 @@ class Reader(ABC):
 
     def _count(self) -> int:
         if self._records is None:
-            self._records = self._arguments.count_records()
+            self._records = records_in(self._spec.source.files)
         return self._records
+
+
+def read_pass(current: Pass) -> Iterator[Any]:
+    """Yield a pass's batches. One of no rows cannot be left out, since the other ranks take that step."""
+    for spec in current.streams():
+        before, quiet = 0, spec.pad_remainder
+        with Stream(spec) as stream:
+            for batch in stream:
+                # A transform may have made anything of the batch, so its rows are counted by the stream.
+                if rows_received(stream) == before and not quiet:
+                    quiet = True
+                    logger.warning(
+                        "a batch has no rows, so a mean over it is NaN: this rank has fewer records than the "
+                        "others, or all of the batch's were skipped; pass pad_remainder=True and weigh rows "
+                        "by _mask, or pass drop_remainder=True"
+                    )
+                before = rows_received(stream)
+                current.count_batch(stream.state_dict)
+                yield batch
+    if rest := current.left_out():
+        with Stream(rest) as stream:
+            if next(stream, None) is not None:
+                logger.warning(
+                    "a DataLoader worker has used its share of steps, and leaves rows out; "
+                    "to get every row, pass more steps, or use num_workers=0"
+                )

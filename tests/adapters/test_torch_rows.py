@@ -5,7 +5,7 @@ import json
 import logging
 import pickle
 import traceback
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +14,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import aiotfrec
 from aiotfrec import Mix, Pack, Shard, Shuffle, Source
+from aiotfrec._format.decode.decoder import Decoder
+from aiotfrec._spec.sources import PreparedSource
 from aiotfrec.torch import TFRecordDataset
 
 from support import ID, flat, make_files
@@ -229,19 +231,15 @@ def test_workers_change_no_padded_batch_of_a_record_stream(files, epochs, steps)
     assert len(loader) == len(expected) == (steps or 16)
 
 
-@dataclass(frozen=True, eq=False)
-class FirstFile(Source):
-    def _decoder(self, features, sequence_features):
-        return super()._decoder(ID, None)
-
-    async def _list_files(self, io, spec):
-        return (await super()._list_files(io, spec))[:1]
-
-
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_sources_own_options_listing_and_decoder_are_used(files, workers):
+def test_a_sources_own_options_and_decoder_are_used(files, workers):
     dataset = pickle.loads(
-        pickle.dumps(TFRecordDataset(FirstFile(files, subset=slice(5, None)), batch_size=4))
+        pickle.dumps(
+            TFRecordDataset(
+                PreparedSource(files[:1], make_decoder=partial(Decoder, ID), subset=slice(5, None)),
+                batch_size=4,
+            )
+        )
     )
     batches = list(loader_of(dataset, workers))
     assert (len(dataset), batches[0].keys()) == (5, {"id"})

@@ -9,7 +9,7 @@ import pytest
 
 import aiotfrec
 from aiotfrec._format.framing.sniff import not_a_tfrecord, starts_with_record
-from aiotfrec._spec.stream_spec import Settings
+from aiotfrec._spec.stream_spec import StreamSpec
 from aiotfrec._stream import Stream
 
 from support import COMPRESS, example, flip, framed, head_and_state, header, ids, write
@@ -147,10 +147,10 @@ def test_a_list_may_choose_shards_but_hears_of_absent_ones(root, lay_out, tmp_pa
 
 def test_the_passes_of_an_adapter_warn_once(root, lay_out, warned):
     lay_out({"t-0-of-2": 0})
-    settings = Settings(root, {})
+    spec = StreamSpec(root, None, None, {})
     for epoch in range(3):
-        assert len(list(Stream(settings.replace(first_epoch=epoch), None))) == 1
-        settings = pickle.loads(pickle.dumps(settings))
+        assert len(list(Stream(spec.replace(first_epoch=epoch)))) == 1
+        spec = pickle.loads(pickle.dumps(spec))
     assert len(warned()) == 1
 
 

@@ -238,6 +238,9 @@ class Decoder:
             self._engine = self._make_engine(self.fields, self._read_lists, self._known)
 
 
+AnyDecoder: TypeAlias = Decoder | PayloadDecoder
+
+
 def decoder_for(features: FeatureMap | None, sequence_features: FeatureMap | None) -> Decoder | None:
     """Check the features. None means that they are to be inferred."""
     return None if features is None and sequence_features is None else Decoder(features, sequence_features)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._format.decode.decoder import AnyDecoder
 from ..._format.decode.engines import Empty
 from ..._ragged import object_array
 from ..._rows.padding import FILE, RECORD
 from ..._storage.files import File
 from ..._tasks.channel import Channel
 from ..items import ColumnBatch, Decoded
-from .tasks import AnyDecoder
 
 
 async def add_origins(inbox: Channel[Decoded], outbox: Channel[Decoded], files: Sequence[File]) -> None:

@@ -9,18 +9,18 @@ decodes fewer batches, and the rest of it follows as a further task.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
-from ..._buffers import Allowance, AllowanceExceededError
-from ..._errors import DecodeError, out_of_memory
-from ..._format.decode.decoder import Decoder, PayloadDecoder
+from ..._buffers import AllowanceExceededError
+from ..._errors import out_of_memory
+from ..._format.decode.decoder import AnyDecoder
 from ..._format.decode.padded import Batching
-from ..._format.framing.records import HOLE, RecordRefs, place_in
+from ..._format.decode.refs import decode_records
+from ..._format.framing.records import RecordRefs
 from ..._format.images.crops import DRAWS, Draws
 from ..._io.context import IOContext
 from ..._native import backend
@@ -31,8 +31,6 @@ from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import ColumnBatch, Decoded, EpochEnd, Raw, RecordBatch
 from ..positions import Excerpt, PositionMap
-
-AnyDecoder: TypeAlias = Decoder | PayloadDecoder
 
 _MAX_TASK_RECORDS, _SLOW_TASK_RECORDS = 16384, 64  # where records are not cut into batches
 # A task's batches are cut in one go, with a view of each column for each. So many columns mean fewer batches.
@@ -237,32 +235,6 @@ class _DecoderPool:
     def _anchor_heap(self, result: asyncio.Future[tuple[ColumnBatch, list[Lease]]]) -> None:
         if not result.cancelled() and not result.exception():
             self._memory.anchors.add(max(map(_last_bytes, result.result()[0].columns), key=len, default=b""))
-
-
-def decode_records(
-    decoder: AnyDecoder,
-    parts: list[RecordRefs],
-    allowance: Allowance,
-    batching: Batching | None = None,
-    draws_of: Callable[[Ints], Draws] | None = None,
-) -> tuple[list[Any], Any, dict[int, DecodeError]]:
-    """Return the `columns`, `good` and `failures` of a `ColumnBatch`. The errors name file and record."""
-    present = None
-    if any(part.holes for part in parts):
-        present = np.flatnonzero(np.concatenate([part.refs for part in parts]) != HOLE)
-        parts = [part[part.refs != HOLE] for part in parts]
-    draws = None
-    if draws_of:
-        draws = draws_of(np.arange(sum(map(len, parts))) if present is None else present)
-    columns, errors = decoder.decode(parts, allowance, batching, draws)
-    good, failures = present, {}
-    if errors:
-        places = np.arange(sum(map(len, parts))) if present is None else present
-        good = np.delete(places, list(errors))
-        for index, error in errors.items():
-            path, record, offset = place_in(parts, index)
-            failures[int(places[index])] = DecodeError(error.problem, path, record, error.feature, offset)
-    return columns, good, failures
 
 
 def _draws(seed: int, positions: PositionMap, places: Ints) -> Draws:

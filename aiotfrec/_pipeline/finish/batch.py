@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._errors import DataLossError, DecodeError, out_of_memory
+from ..._format.decode.decoder import AnyDecoder
 from ..._io.context import IOContext
 from ..._ragged import concatenate
-from ..._spec.stream_spec import Settings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..decode.origin import OriginCutter
-from ..decode.tasks import AnyDecoder
 from ..items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
 from ..positions import BatchPosition, PositionMap
 
@@ -22,12 +22,12 @@ async def cut_batches(
     inbox: Channel[Decoded],
     outbox: Channel[BatchGroup],
     io: IOContext,
-    settings: Settings,
+    spec: StreamSpec,
     decoder: AnyDecoder | OriginCutter,
     first_step: int,
 ) -> None:
     """Send a group of batches, perhaps an empty one, for each item, until `steps` are reached."""
-    batcher = _Batcher(io, settings, decoder, first_step)
+    batcher = _Batcher(io, spec, decoder, first_step)
     while not batcher.done and (item := await anext(inbox, None)):
         group = BatchGroup([], item.leases)
         try:
@@ -56,9 +56,9 @@ class _Batcher:
     """
 
     def __init__(
-        self, io: IOContext, settings: Settings, decoder: AnyDecoder | OriginCutter, step: int
+        self, io: IOContext, spec: StreamSpec, decoder: AnyDecoder | OriginCutter, step: int
     ) -> None:
-        self._io, self._settings, self._decoder = io, settings, decoder
+        self._io, self._spec, self._decoder = io, spec, decoder
         self._step, self._records = step, 0
         self._epoch_first_step = step
         self._carry: list[_Part] = []
@@ -67,11 +67,11 @@ class _Batcher:
 
     @property
     def done(self) -> bool:
-        return self._settings.steps is not None and self._step >= self._settings.steps
+        return self._spec.steps is not None and self._step >= self._spec.steps
 
     def add(self, item: ColumnBatch) -> Iterator[OutputBatch]:
         """Yield the batches that an item completes."""
-        size, by_place, good = self._settings.batch_size, self._settings.indexed, item.good
+        size, by_place, good = self._spec.batch_size, self._spec.indexed, item.good
         self._last_failure = next(reversed(item.failures.values()), self._last_failure)
         units = item.places if by_place else item.rows
         row_ends = place_ends = list(range(size - self._carried, units + 1, size))
@@ -91,13 +91,13 @@ class _Batcher:
 
     def end_epoch(self, end: EpochEnd) -> Iterator[OutputBatch]:
         """Yield the epoch's short batch, if there is one."""
-        settings = self._settings
-        if self._carried and not settings.drop_remainder:
+        spec = self._spec
+        if self._carried and not spec.drop_remainder:
             yield from self._flush(end.epoch)
-        if end.whole and self._step == self._epoch_first_step and settings.epochs is None:
+        if end.whole and self._step == self._epoch_first_step and spec.epochs is None:
             raise ValueError(
                 f"epoch {end.epoch} gave no batch, so epochs=None would never end: the data is empty, or "
-                f"drop_remainder is set and this rank has fewer than {settings.batch_size} records"
+                f"drop_remainder is set and this rank has fewer than {spec.batch_size} records"
             )
         self._carry, self._carried, self._last_failure = [], 0, None
         self._epoch_first_step = self._step
@@ -120,10 +120,10 @@ class _Batcher:
         self, columns: list[Any], rows: list[int], positions: PositionMap, places: list[int], epoch: int
     ) -> Iterator[OutputBatch]:
         """Give a batch between each two neighbours in `rows`. `places` has the same boundaries."""
-        settings = self._settings
+        spec = self._spec
         cuts = list(map(slice, rows, rows[1:]))
-        if settings.steps is not None:
-            cuts = cuts[: settings.steps - self._step]
+        if spec.steps is not None:
+            cuts = cuts[: spec.steps - self._step]
         try:
             values = self._decoder.batches(columns, cuts, self._io.memory.arrays.empty)
         except MemoryError as error:
@@ -132,12 +132,12 @@ class _Batcher:
         records = [self._records + cut.stop - rows[0] for cut in cuts]
         self._step, self._records = steps.stop, records[-1] if records else self._records
         ends = map(BatchPosition, repeat(positions), places, places[1:], repeat(epoch), steps, records)
-        whole = map(partial(self._filled, columns), values, cuts) if settings.drop_remainder else values
+        whole = map(partial(self._filled, columns), values, cuts) if spec.drop_remainder else values
         return map(OutputBatch, whole, ends)  # With tiny batches, a loop here would be most of the work.
 
     def _filled(self, columns: list[Any], batch: Any, cut: slice) -> Any:
         """Repeat the rows of a short batch until it has its full size."""
-        size, count = self._settings.batch_size, cut.stop - cut.start
+        size, count = self._spec.batch_size, cut.stop - cut.start
         if count == size:
             return batch
         if not count:

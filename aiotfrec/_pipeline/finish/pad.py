@@ -8,7 +8,7 @@ from ..._io.context import IOContext
 from ..._order.row_state import RowState
 from ..._order.state import State
 from ..._rows.padding import masked
-from ..._spec.stream_spec import RunSettings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..items import BatchGroup, OutputBatch
 from ..positions import Progress
@@ -35,24 +35,24 @@ async def pad_batches(
     inbox: Channel[BatchGroup],
     outbox: Channel[BatchGroup],
     io: IOContext,
-    settings: RunSettings,
+    spec: StreamSpec,
     start: State | RowState,
     find_blank: Callable[[], Awaitable[Any]],
 ) -> None:
     """`find_blank` gives a batch of no rows. It is only asked if no group has come with one."""
-    epoch = settings.first_epoch if start.epoch is None else start.epoch
+    epoch = spec.first_epoch if start.epoch is None else start.epoch
     last: Progress = _PastTheEnd(lambda: start.position, epoch, start.batches - 1, 0)
     make_blank = None
     async for group in inbox:
         make_blank = group.blank or make_blank
         for batch in group.batches:
-            batch.value, last = masked(batch.value, settings.batch_size), batch.position
+            batch.value, last = masked(batch.value, spec.batch_size), batch.position
         await outbox.put(group)
-    if steps := range(last.step + 1, settings.steps or 0):
+    if steps := range(last.step + 1, spec.steps or 0):
         blank, epoch = make_blank() if make_blank else await find_blank(), last.epoch
         for step in steps:
             lease = await io.memory.groups.lease()
             batch = OutputBatch(
-                masked(blank, settings.batch_size), _PastTheEnd(last.after, epoch, step, last.records)
+                masked(blank, spec.batch_size), _PastTheEnd(last.after, epoch, step, last.records)
             )
             await outbox.put(BatchGroup([batch], (lease,)))

@@ -7,7 +7,7 @@ from typing import Any
 from ..._io.context import IOContext
 from ..._order.row_state import MixPosition, lowest_epoch
 from ..._rows.columns import Columns, PadValues, batches_of, join, part_of
-from ..._spec.stream_spec import RunSettings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..items import BatchGroup, OutputBatch
 from ..rows.mix import MixedRows, MixMap
@@ -41,11 +41,11 @@ async def cut_row_batches(
     inbox: Channel[MixedRows],
     outbox: Channel[BatchGroup],
     io: IOContext,
-    settings: RunSettings,
+    spec: StreamSpec,
     first_step: int,
 ) -> None:
     """Send a group of batches, perhaps an empty one, for each block, until `steps` are reached."""
-    size, empty, step, records = settings.batch_size, io.memory.arrays.empty, first_step, 0
+    size, empty, step, records = spec.batch_size, io.memory.arrays.empty, first_step, 0
     carry: list[Columns] = []  # the rows of an unfinished batch
     carried, last = 0, None
 
@@ -57,8 +57,8 @@ async def cut_row_batches(
             found.append(OutputBatch(value, RowBatchPosition(positions, stop, step - 1, records)))
         return found
 
-    while (settings.steps is None or step < settings.steps) and (item := await anext(inbox, None)):
-        stops = range(size - carried, item.rows + 1, size)[: settings.steps and settings.steps - step]
+    while (spec.steps is None or step < spec.steps) and (item := await anext(inbox, None)):
+        stops = range(size - carried, item.rows + 1, size)[: spec.steps and spec.steps - step]
         values = []
         if carry and stops:
             values = batches_of(
@@ -70,13 +70,11 @@ async def cut_row_batches(
         if carried := (carried + item.rows) % size:
             carry.append(part_of(item.columns, stops[-1] if stops else 0, item.rows))
         blank = (
-            partial(_blank, join([part_of(item.columns, 0, 0)]), item.pads)
-            if settings.pad_remainder
-            else None
+            partial(_blank, join([part_of(item.columns, 0, 0)]), item.pads) if spec.pad_remainder else None
         )
         last = item.pads, item.positions, item.rows
         await outbox.put(BatchGroup(batches(values, item.positions, stops, size), item.leases, blank))
-    if last and carried and not settings.drop_remainder and (settings.steps is None or step < settings.steps):
+    if last and carried and not spec.drop_remainder and (spec.steps is None or step < spec.steps):
         pads, positions, stop = last
         values = batches_of(join(carry, empty), pads, [slice(0, carried)], empty)
         await outbox.put(BatchGroup(batches(values, positions, range(stop, stop + 1), carried), ()))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ..._io.context import IOContext
 from ..._order.hashing import Purpose, key
-from ..._spec.functions import UserFunction, WeakFunction, noted
+from ..._spec.functions import UserFunction, noted
 from ..._tasks.channel import Channel
 from ..items import BatchGroup, OutputBatch
 from .caller_loop import CallerLoop, Outcome
@@ -20,9 +20,8 @@ Transforming: TypeAlias = tuple[BatchGroup, asyncio.Task[Outcome] | None]
 class Transform:
     """How to call the `transform` option: on a thread, or on the caller's loop."""
 
-    def __init__(self, held: UserFunction) -> None:
-        self._function = WeakFunction(held)
-        self.takes_rng = self._function.takes_rng
+    def __init__(self, function: UserFunction) -> None:
+        self._function, self.takes_rng = function, function.takes_rng
         self.caller = CallerLoop()
 
     async def call(self, io: IOContext, batch: Any, seed: int | None) -> Outcome:

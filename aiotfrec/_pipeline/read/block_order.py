@@ -18,11 +18,11 @@ from ..._order.plan import EpochPlan, Window
 from ..._order.schedule import RankEpoch
 from ..._order.shares import Segment
 from ..._order.state import Position
-from ..._spec.stream_spec import Settings
+from ..._order.subset import Subset
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import EpochEnd, Raw, RecordBatch
-from ..plan import Plan
+from ..planning import SourcePlan
 from ..positions import RecordPosition
 from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
 
@@ -64,52 +64,46 @@ class _LegShare(NamedTuple):
 _Share: TypeAlias = RankEpoch | _LegShare
 
 
-async def read_blocks(
-    outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan, batches: range | None = None
-) -> None:
-    """Send this rank's share of each epoch; with `batches`, only the records of those batches of it."""
+async def read_blocks(outbox: Channel[Raw], io: IOContext, plan: SourcePlan) -> None:
+    """Send this rank's share of each epoch, each followed by an `EpochEnd`."""
+    start = plan.start.records
+    shares = _legs(plan, start) if isinstance(start, Backlog) else _epochs(plan, start)
+    await _read_shares(outbox, io, plan, shares)
+
+
+def _epochs(plan: SourcePlan, first: Position) -> Iterator[tuple[_Share, EpochEnd]]:
     assert plan.table
-    schedule = settings.schedule(plan.table.records)
+    spec = plan.spec
+    schedule = spec.schedule(plan.table.records)
     if schedule.total and not schedule.epoch(Position(0)).stop:
-        logger.warning("%d records make no batch for each of %d ranks", schedule.total, settings.world_size)
-    shares = (
-        (
-            schedule.epoch(start, batches),
-            EpochEnd(start.epoch, start == Position(start.epoch) and batches is None),
-        )
-        for start in epoch_starts(settings, plan.state.position)
-    )
-    await _read_shares(outbox, io, settings, plan, shares)
+        logger.warning("%d records make no batch for each of %d ranks", schedule.total, spec.world_size)
+    for start in epoch_starts(spec, first):
+        whole = start == Position(start.epoch) and spec.batches is None
+        yield schedule.epoch(start, spec.batches), EpochEnd(start.epoch, whole)
 
 
-async def read_backlog(
-    outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan, backlog: Backlog
-) -> None:
-    """Send the records of a row stream's source. Each leg ends as an epoch does."""
+def _legs(plan: SourcePlan, left: Backlog) -> Iterator[tuple[_Share, EpochEnd]]:
+    """In a row stream, each leg ends as an epoch does."""
     assert plan.table
-    dealer = Dealer(len(settings.subset_of(plan.table.records)), settings.rank, settings.world_size)
-    for leg in backlog.legs:
+    spec = plan.spec
+    dealer = Dealer(len(Subset(plan.table.records, plan.source.subset)), spec.rank, spec.world_size)
+    for leg in left.legs:
         dealer.check(leg)
-
-    def shares(left: Backlog) -> Iterator[tuple[_Share, EpochEnd]]:
-        while settings.epochs_end is None or left.epoch < settings.epochs_end:
-            current = left if left.legs else left.dealt(dealer, left.epoch + 1)
-            whole, left = not left.legs, current.after(current.legs[0].records)
-            yield _LegShare(current), EpochEnd(current.epoch, whole, left)
-
-    await _read_shares(outbox, io, settings, plan, shares(backlog))
+    while spec.epochs_end is None or left.epoch < spec.epochs_end:
+        current = left if left.legs else left.dealt(dealer, left.epoch + 1)
+        whole, left = not left.legs, current.after(current.legs[0].records)
+        yield _LegShare(current), EpochEnd(current.epoch, whole, left)
 
 
 async def _read_shares(
     outbox: Channel[Raw],
     io: IOContext,
-    settings: Settings,
-    plan: Plan,
+    plan: SourcePlan,
     shares: Iterator[tuple[_Share, EpochEnd]],
 ) -> None:
-    table, shuffle = plan.table, settings.shuffle
+    table, shuffle = plan.table, plan.shuffle
     assert table
-    subset = settings.subset_of(table.records)
+    subset = Subset(table.records, plan.source.subset)
     width = 1  # Runs of a single block are read one after another.
     if shuffle and shuffle.run_bytes:
         width = max(min(shuffle.interleave, len(table.run_starts(False, shuffle.run_bytes)) - 1), 1)
@@ -123,10 +117,10 @@ async def _read_shares(
     def steps(readers: RecordReaders) -> Iterator[_Share | _Block | EpochEnd]:
         for share, end in shares:
             yield share
-            epoch = EpochPlan(table, subset, shuffle, settings.even, share.epoch)
+            epoch = EpochPlan(table, subset, shuffle, plan.spec.even, share.epoch)
             for segment in share.segments:
                 windows = epoch.windows(share.first_world_size, segment)
-                reader_for = open_blocks(readers, plan.files, settings.spec.skip)
+                reader_for = open_blocks(readers, plan.files, plan.source.files.skip)
                 yield from (
                     _Block(read, reader_for(read), window) for window in windows for read in window.reads
                 )

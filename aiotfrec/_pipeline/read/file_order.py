@@ -18,45 +18,45 @@ from ..._io.metrics import log_skip
 from ..._io.records import RecordReader, RecordReaders
 from ..._options import BLOCK_BYTES, Shuffle
 from ..._order.plan import window_seed
-from ..._order.shares import files_of_rank
+from ..._order.shares import files_of_rank, rank_in_turn
 from ..._order.state import Cursor, Position, check_window
-from ..._spec.stream_spec import Settings
 from ..._storage.files import File
 from ..._tasks.channel import Channel
 from ..items import EpochEnd, Raw, RecordBatch
-from ..plan import Plan
+from ..planning import SourcePlan
 from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
 
 Run: TypeAlias = tuple[int, RecordReader]  # a file's place in this rank's epoch, and its reader
 
 
-async def read_files(outbox: Channel[Raw], io: IOContext, settings: Settings, plan: Plan) -> None:
+async def read_files(outbox: Channel[Raw], io: IOContext, plan: SourcePlan) -> None:
     """Send the records of this rank's files, epoch after epoch."""
-    start, shuffle = plan.state.position, settings.shuffle
-    files = _files_of_epoch(settings, plan.files, start.epoch)
+    spec, start, shuffle = plan.spec, plan.start.records, plan.shuffle
+    assert isinstance(start, Position)
+    files = _files_of_epoch(plan, start.epoch)
     if any(cursor.run >= len(files) for cursor in start.cursors):
         raise ValueError("the state is damaged: it has a cursor in a file that does not exist")
     partly_read = await with_compression(io, [files[cursor.run] for cursor in start.cursors])
     width = max(min(shuffle.interleave, len(files)), 1) if shuffle else 1
     with RecordReaders(io, width, compact=shuffle is not None) as readers:
-        opened = look_ahead(_open_runs(readers, settings, plan, partly_read), io, width)
-        for position in epoch_starts(settings, start):
+        opened = look_ahead(_open_runs(readers, plan, start, partly_read), io, width)
+        for position in epoch_starts(spec, start):
             runs = (run for run in takewhile(bool, opened) if run)
             if shuffle:
-                await _send_windows(outbox, io, shuffle, settings.rank, position, runs)
+                await _send_windows(outbox, io, shuffle, spec.rank, position, runs)
             else:
                 # The cursor is at the last record that was consumed. Go by its offset, not by a count,
                 # since that record may have been damaged and so skipped.
                 consumed = {cursor.run: cursor.offset for cursor in position.cursors if position.rows}
                 for run, reader in runs:
-                    await send_file(outbox, io, position.epoch, run, reader, consumed.get(run, -1))
+                    await _send_file(outbox, io, position.epoch, run, reader, consumed.get(run, -1))
             await outbox.put(
                 EpochEnd(position.epoch, position == Position(position.epoch), Position(position.epoch + 1))
             )
 
 
-async def send_file(
-    outbox: Channel[Raw], io: IOContext, epoch: int, run: int, reader: RecordReader, consumed_offset: int = -1
+async def _send_file(
+    outbox: Channel[Raw], io: IOContext, epoch: int, run: int, reader: RecordReader, consumed_offset: int
 ) -> None:
     """Send a reader's records in order, except one that starts at `consumed_offset`."""
 
@@ -76,23 +76,24 @@ async def send_file(
         del records  # Or its buffer would live on while the next is awaited.
 
 
-def _files_of_epoch(settings: Settings, files: Sequence[File], epoch: int) -> list[File]:
-    seed = settings.shuffle.seed if settings.shuffle else None
-    rank = settings.dealt_rank(len(files), epoch)
-    return [files[i] for i in files_of_rank(len(files), settings.world_size, rank, seed, epoch)]
+def _files_of_epoch(plan: SourcePlan, epoch: int) -> list[File]:
+    spec, count, seed = plan.spec, len(plan.files), plan.seed if plan.shuffle else None
+    rank = rank_in_turn(count, spec.world_size, spec.rank, epoch) if spec.is_row_stream else spec.rank
+    return [plan.files[i] for i in files_of_rank(count, spec.world_size, rank, seed, epoch)]
 
 
 def _open_runs(
-    readers: RecordReaders, settings: Settings, plan: Plan, partly_read: Sequence[File]
+    readers: RecordReaders, plan: SourcePlan, start: Position, partly_read: Sequence[File]
 ) -> Iterator[Run | None]:
     """Yield each epoch's runs, then None."""
-    open_file = partial(readers.open, skip=settings.spec.skip)
-    for position in epoch_starts(settings, plan.state.position):
+    open_file, known = partial(readers.open, skip=plan.source.files.skip), plan.source.files.known
+    for position in epoch_starts(plan.spec, start):
         for (run, offset, record), file in zip(position.cursors, partly_read, strict=False):
             yield run, open_file(file, offset, record)
-        files = _files_of_epoch(settings, plan.files, position.epoch)
+        files = _files_of_epoch(plan, position.epoch)
         for run in range(position.next_run, len(files)):
-            yield run, open_file(files[run])
+            extent = known and known[files[run].place].extent
+            yield run, open_file(files[run], *extent or ())
         yield None
 
 

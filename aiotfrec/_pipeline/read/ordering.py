@@ -13,7 +13,7 @@ from ..._format.framing.records import Chunk, CorruptRange, RecordRefs
 from ..._io.context import IOContext
 from ..._order.hashing import permuted
 from ..._order.state import Position
-from ..._spec.stream_spec import Settings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import Raw, RecordBatch
@@ -24,8 +24,8 @@ T = TypeVar("T")
 _OPENED_AT_ONCE = 32  # So that their reads can be batched.
 
 
-def epoch_starts(settings: Settings, start: Position) -> Iterator[Position]:
-    end = settings.epochs_end
+def epoch_starts(spec: StreamSpec, start: Position) -> Iterator[Position]:
+    end = spec.epochs_end
     for epoch in count(start.epoch) if end is None else range(start.epoch, end):
         yield start if epoch == start.epoch else Position(epoch)
 

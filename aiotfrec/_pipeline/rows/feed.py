@@ -11,10 +11,10 @@ from ..._order.row_state import RowPosition
 from ..._rows.columns import Columns, PadValues, name_of, part_of
 from ..._rows.layout import Layout, MismatchError
 from ..._rows.padding import SOURCE
-from ..._spec.start import RowSettings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..items import EpochEnd, RowBatch, Rows, release
-from ..row_branch import naming_source
+from ..planning import naming_source
 
 _BARREN_RECORDS = 1000  # in epochs without a row, before an endless stream gives up
 
@@ -51,8 +51,8 @@ class SharedColumns:
 class Feed:
     """Buffers a source's rows. An error waits here until the schedule has used the rows before it."""
 
-    def __init__(self, inbox: Channel[Rows], settings: RowSettings, name: str, shared: SharedColumns) -> None:
-        self._inbox, self._settings, self._name, self._shared = inbox, settings, name, shared
+    def __init__(self, inbox: Channel[Rows], spec: StreamSpec, name: str, shared: SharedColumns) -> None:
+        self._inbox, self._spec, self._source, self._shared = inbox, spec, spec.sources[name], shared
         self._items: deque[RowBatch] = deque()
         self._taken = 0  # of the first item's rows
         self.ready = 0
@@ -66,7 +66,7 @@ class Feed:
         """Wait until so many rows are `ready`, or no more will come."""
         while self.ready < rows and not self.ended:
             try:
-                with naming_source(self._settings, self._name):
+                with naming_source(self._source):
                     item = await anext(self._inbox, None)
                     if isinstance(item, EpochEnd):
                         self._end_epoch(item)
@@ -101,10 +101,10 @@ class Feed:
         self._epoch_records += item.records
         if not item.rows:
             return
-        columns = self._shared.fit(self._settings.describe(self._name), item)
-        if self._settings.origin and self._settings.is_mix:
+        columns = self._shared.fit(self._source.label, item)
+        if self._spec.origin and self._spec.is_mix:
             columns[SOURCE,] = np.empty(item.rows, object)
-            columns[SOURCE,].fill(self._name)
+            columns[SOURCE,].fill(self._source.name)
         self._items.append(replace(item, columns=columns))
         self.ready += item.rows
         self.row_bytes = max(item.value_bytes / item.rows, 8.0 * len(columns))
@@ -115,16 +115,16 @@ class Feed:
         self.end = RowPosition.at(end.following)
         self._barren_records = 0 if rows else self._barren_records + records * end.whole
         self._empty_epochs = 0 if rows or records else self._empty_epochs + end.whole
-        settings = self._settings
-        if settings.epochs is not None:
+        spec = self._spec
+        if spec.epochs is not None:
             return
-        source, hint = settings.describe(self._name), "so epochs=None would never end"
+        source, hint = self._source.label, "so epochs=None would never end"
         if self._barren_records >= _BARREN_RECORDS:
             raise ValueError(
                 f"{source} gave no row for {self._barren_records} records, up to epoch {end.epoch}, "
                 f"{hint}: filter passes nothing, or flat_map gives no rows or only empty ones"
             )
         # With an index, each rank's turn comes within a round. Without one, it may be dealt empty files.
-        by_turns = settings.sources[self._name].settings.indexed or settings.world_size == 1
-        if self._empty_epochs >= settings.world_size + (0 if by_turns else _BARREN_RECORDS):
+        by_turns = self._source.indexed or spec.world_size == 1
+        if self._empty_epochs >= spec.world_size + (0 if by_turns else _BARREN_RECORDS):
             raise ValueError(f"{source} is empty, or this rank's files are, {hint}")

@@ -15,7 +15,7 @@ from ..._order.row_state import RowPosition
 from ..._rows.columns import Columns, part_of
 from ..._rows.packed import PackedGroup
 from ..._rows.shuffled import ShuffledGroup
-from ..._spec.stream_spec import RunSettings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import EpochEnd, RowBatch, Rows, release
@@ -83,7 +83,7 @@ async def gather_groups(
 
 
 async def drain_groups(
-    inbox: Channel[Gathered], outbox: Channel[Draining], io: IOContext, settings: RunSettings, seed: int
+    inbox: Channel[Gathered], outbox: Channel[Draining], io: IOContext, spec: StreamSpec, seed: int
 ) -> None:
     """Start gathering each group's rows in their final order, a few MiB at a time."""
     sent = 0
@@ -93,9 +93,7 @@ async def drain_groups(
             continue
         group, end = item
         with io.metrics.waits["decode"]:
-            rows = await io.workers.decode.submit(
-                _arrange, group, settings.pack, seed if settings.shuffle else None
-            )
+            rows = await io.workers.decode.submit(_arrange, group, spec.pack, seed if spec.shuffle else None)
         counts = OpenGroup(group.records, group.size.rows, len(rows or ()), 0)
         start, total = _consumed(group.start.group, counts), counts.packed_rows
         after = partial(_after_rows, group.start, end, counts)
@@ -107,8 +105,8 @@ async def drain_groups(
         row_bytes = max(rows.row_bytes, int(group.size.value_bytes) // total, 1)
         while start < total:
             count = max(2 * io.memory.group_bytes // row_bytes, 1)
-            if count >= settings.batch_size:  # End with a batch, or the batcher would copy that one.
-                count -= (sent + count) % settings.batch_size
+            if count >= spec.batch_size:  # End with a batch, or the batcher would copy that one.
+                count -= (sent + count) % spec.batch_size
             stop = min(start + count, total)
             count, leases = stop - start, (group.lease,) * (stop == total)
             io.metrics.count_packed(*rows.cells(start, stop))

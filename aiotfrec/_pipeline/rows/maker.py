@@ -1,7 +1,7 @@
 """Turning decoded records into rows: `filter`, `flat_map`, the checks of `pack`, and `origin`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +28,8 @@ from ..._rows.packed import first_misfit
 from ..._rows.padding import FILE, RECORD, SOURCE
 from ..._rows.results import as_columns, kept_rows
 from ..._spec.functions import noted
-from ..._spec.start import RowSettings
-from ..decode.tasks import AnyDecoder
 from ..items import ColumnBatch, RecordRows, RowBatch
+from ..planning import SourcePlan
 from ..positions import PositionMap
 
 _PADDED_FILTER_ROWS = 256  # One long row pads all the others of a call.
@@ -61,15 +60,15 @@ class _Draft(NamedTuple):
 class RowMaker:
     """Makes one source's rows. It keeps nothing between calls, so threads may share it."""
 
-    def __init__(self, settings: RowSettings, name: str, decoder: AnyDecoder, paths: Sequence[str]) -> None:
-        spec = settings.sources[name]
-        self._decoder, self._paths = decoder, object_array(paths)
-        self._filter, self._flat_map = spec.filter, spec.flat_map
-        self._pack, self._origin, self._has_groups = settings.pack, settings.origin, settings.has_groups(spec)
-        self._source = f"{settings.describe(name)}, " if settings.is_mix else ""
+    def __init__(self, plan: SourcePlan) -> None:
+        spec, source, decoder = plan.spec, plan.source, plan.decoder
+        self._decoder, self._paths = decoder, object_array([file.path for file in plan.files])
+        self._filter, self._flat_map = source.filter, source.flat_map
+        self._pack, self._origin, self._has_groups = spec.pack, spec.origin, bool(plan.group_size)
+        self._source = f"{source.label}, " if spec.is_mix else ""
         self._decoded_pads = {(name,): value for name, value in decoder.pad_values.items()}
         self._pads = {} if self._flat_map else self._decoded_pads
-        self.seed, self.expands = settings.seed_of(name), bool(self._flat_map)
+        self._seed, self.expands = plan.seed, bool(self._flat_map)
         self.calls_functions = bool(self._filter or self._flat_map)
 
     def make(self, item: ColumnBatch, start: int, stop: int, enough: Callable[[int], bool]) -> Made:
@@ -142,7 +141,7 @@ class RowMaker:
         seeds: list[int | None] = [None] * len(records)
         if flat_map.takes_rng:
             origins = zip(*(numbers.tolist() for numbers in positions.origins(draft.places)), strict=True)
-            seeds = [key(Purpose.FLAT_MAP, self.seed, item.epoch, *origin) for origin in origins]
+            seeds = [key(Purpose.FLAT_MAP, self._seed, item.epoch, *origin) for origin in origins]
         layout, parts, counts, size = Layout(), [], [], 0
         for index, record in enumerate(records):
             place, error = draft.places[index : index + 1], None

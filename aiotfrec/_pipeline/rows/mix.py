@@ -10,7 +10,7 @@ from ..._order.blocks import Ints
 from ..._order.mixing import MixSchedule
 from ..._order.row_state import MixPosition, reweighted
 from ..._rows.columns import Columns, PadValues, merge
-from ..._spec.start import RowSettings
+from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..items import Leases, Rows
 from .feed import Feed, SharedColumns, Span
@@ -60,20 +60,20 @@ async def mix_rows(
     inboxes: dict[str, Channel[Rows]],
     outbox: Channel[MixedRows],
     io: IOContext,
-    settings: RowSettings,
+    spec: StreamSpec,
     sources: MixPosition,
 ) -> None:
     """Send blocks of rows until every source has dropped out."""
     shared, sent = SharedColumns(), 0
-    feeds = {name: Feed(inbox, settings, name, shared) for name, inbox in inboxes.items()}
+    feeds = {name: Feed(inbox, spec, name, shared) for name, inbox in inboxes.items()}
     for feed in feeds.values():  # So that sources that disagree are found before the first batch.
         await feed.fill(1)
     while feeds:
-        names, schedule = list(feeds), _schedule(settings, sources, list(feeds))
+        names, schedule = list(feeds), _schedule(spec, sources, list(feeds))
         starved = None
         while starved is None:
             lease = await io.memory.groups.lease()
-            picks = schedule.next(_block_rows(io, settings, sources, feeds, sent)) if schedule else None
+            picks = schedule.next(_block_rows(io, spec, sources, feeds, sent)) if schedule else None
             picks, counts, starved = await _available(picks, list(feeds.values()))
             if not (rows := sum(counts)):
                 lease.release()
@@ -101,23 +101,23 @@ async def mix_rows(
         sources = reweighted(sources, {name: sources[name].weight for name in feeds})
 
 
-def _schedule(settings: RowSettings, sources: MixPosition, names: list[str]) -> MixSchedule | None:
+def _schedule(spec: StreamSpec, sources: MixPosition, names: list[str]) -> MixSchedule | None:
     if len(names) == 1:
         return None
     weights, counts = zip(
         *((sources[name].weight, sources[name].rows - sources[name].since) for name in names), strict=True
     )
-    return MixSchedule(weights, counts, settings.rank, settings.world_size)
+    return MixSchedule(weights, counts, spec.rank, spec.world_size)
 
 
 def _block_rows(
-    io: IOContext, settings: RowSettings, sources: MixPosition, feeds: dict[str, Feed], sent: int
+    io: IOContext, spec: StreamSpec, sources: MixPosition, feeds: dict[str, Feed], sent: int
 ) -> int:
     """Return the rows of a few MiB. They end with a batch, which then need not be copied again."""
     weights = [sources[name].weight for name in feeds]
     row_bytes = float(np.average([feed.row_bytes for feed in feeds.values()], weights=weights))
     rows = min(io.memory.group_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
-    whole = max(int(rows) // settings.batch_size, 1) * settings.batch_size - sent % settings.batch_size
+    whole = max(int(rows) // spec.batch_size, 1) * spec.batch_size - sent % spec.batch_size
     return min(whole, _MAX_SCHEDULED_ROWS)
 
 
