@@ -1,4 +1,4 @@
-"""These tests need frameworks, servers or the shared folder. In CI a missing piece is a failure."""
+"""These tests need frameworks or servers. In CI a missing piece is a failure, except for the public files."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from servers import FASHION, ROOT, SHARED
+from servers import FASHION, PUBLIC_FILES, ROOT
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.path.append(str(ROOT / "examples"))
@@ -37,9 +37,11 @@ def tf(need):
 
 
 @pytest.fixture(scope="session")
-def shared(need):
-    need(SHARED.is_dir(), f"the folder {SHARED}")
-    return SHARED
+def public_files():
+    """Files that other projects wrote. They have licences of their own, so no clone has them."""
+    if not PUBLIC_FILES.is_dir():
+        pytest.skip(f"this test needs the public files: {PUBLIC_FILES} is missing; set AIOTFREC_PUBLIC_FILES")
+    return PUBLIC_FILES
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import urllib.request
 import uuid
 from pathlib import Path
 
-from servers import ROOT, SHARED, retry
+from servers import ROOT, TOOLS, retry
 
 DAEMONS = {
     name: shutil.which(name, path=ROOT / "build/mounts/bin") or shutil.which(name)
@@ -43,7 +43,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def slow_bucket(folder):
-    call = [sys.executable, SHARED / "slowstore/slowstore.py", folder]
+    call = [sys.executable, TOOLS / "slowstore.py", folder]
     with subprocess.Popen(call, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Bucket(folder, process.stdout.readline().strip())

@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SHARED = Path(os.environ.get("AIOTFREC_SHARED") or ROOT.parent / "shared")
+TOOLS = ROOT / "tests/tools"
+PUBLIC_FILES = Path(os.environ.get("AIOTFREC_PUBLIC_FILES") or ROOT.parent / "shared/real").resolve()
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 WEED = shutil.which("weed") or shutil.which("weed", path=ROOT / "build/seaweedfs/bin")
 RAY_OPTIONS = {
@@ -117,17 +118,7 @@ class Mount:
 @contextlib.contextmanager
 def slow_mount(source, target, *flags):
     # The mount lasts as long as its command: `cat`, until its input closes.
-    call = [
-        "bash",
-        SHARED / "slowfs/slowfs",
-        source,
-        target,
-        *flags,
-        "--",
-        "sh",
-        "-c",
-        "echo ready; exec cat",
-    ]
+    call = ["bash", TOOLS / "slowfs", source, target, *flags, "--", "sh", "-c", "echo ready; exec cat"]
     with subprocess.Popen(call, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if process.stdout.readline() != b"ready\n":
             raise RuntimeError("slowfs could not mount")

@@ -47,7 +47,7 @@ def shards(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=list(mounts.DAEMONS))
-def mount(request, need, shared, shards, tmp_path_factory):
+def mount(request, need, shards, tmp_path_factory):
     need.loopback(), need.program("fusermount3"), need(mounts.DAEMONS[request.param], request.param)
     with mounts.slow_bucket(tmp_path_factory.mktemp("bucket")) as bucket:
         folders = {

@@ -40,7 +40,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture
-def mount(need, shared, data, tmp_path):
+def mount(need, data, tmp_path):
     need.program("fusermount3")
     with servers.slow_mount(data, tmp_path / "mount", "--latency-ms", "5", "--direct-io") as mount:
         yield mount

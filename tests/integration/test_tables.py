@@ -17,9 +17,9 @@ def round_trip(tmp_path, table, text=()):
     return aiotfrec.arrow.read(aiotfrec.arrow.write(tmp_path / "t", table), text=text).read_all().to_pydict()
 
 
-def test_each_library_reads_the_penguins_in_one_line(shared, need, tf):
+def test_each_library_reads_the_penguins_in_one_line(public_files, need, tf):
     polars, duckdb, _ = map(need.module, ("polars", "duckdb", "pandas"))
-    (path,) = (shared / "real/tfx/penguin/Split-train").iterdir()
+    (path,) = (public_files / "tfx/penguin/Split-train").iterdir()
     examples = map(
         tf.train.Example.FromString, tf.data.TFRecordDataset(str(path), "GZIP").as_numpy_iterator()
     )
@@ -38,8 +38,8 @@ def test_each_library_reads_the_penguins_in_one_line(shared, need, tf):
         ("tfrecord_sequence", "s", VarLenFeature("bytes")),
     ],
 )
-def test_the_schemas_of_tfx_load_and_fit_their_data(shared, name, feature, expected):
-    folder = shared / "real/tfx" / name
+def test_the_schemas_of_tfx_load_and_fit_their_data(public_files, name, feature, expected):
+    folder = public_files / "tfx" / name
     schema = Schema.from_tfx(folder / "schema.pbtxt")
     features = schema.features | schema.sequence_features
     assert features[feature] == expected

@@ -12,6 +12,7 @@ from aiotfrec import DecodeError, FixedLenFeature, Ragged
 from aiotfrec._format.decode import decoder as decode
 
 import conformance
+from servers import TOOLS
 from support import flat, python, settle
 
 
@@ -21,9 +22,9 @@ def engine(request, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def another_seed(tf, shared, tmp_path_factory):
+def another_seed(tf, tmp_path_factory):
     folder = tmp_path_factory.mktemp("conformance")
-    python(shared / "conformance/generate.py", "--out", folder, "--seed", 20261)
+    python(TOOLS / "conformance_cases/generate.py", "--out", folder, "--seed", 20261)
     return folder
 
 
@@ -49,9 +50,9 @@ def same(ours, theirs):
     return ours.dtype == theirs.dtype and np.array_equal(ours, theirs, equal_nan=ours.dtype.kind in "fc")
 
 
-def test_real_files(tf, shared, engine):
-    for item in json.loads((shared / "real/manifest.json").read_text()):
-        path = str(shared / "real" / item["path"])
+def test_real_files(public_files, tf, engine):
+    for item in json.loads((public_files / "manifest.json").read_text()):
+        path = str(public_files / item["path"])
         theirs = list(
             tf.data.TFRecordDataset(path, "GZIP" * (item["compression"] == "gzip")).as_numpy_iterator()
         )
@@ -87,12 +88,12 @@ def test_real_files(tf, shared, engine):
             assert same(leaves(column), rows.flat_values.numpy()), (path, name)
 
 
-def test_inspect_on_every_real_file_and_folder(shared, capsys):
+def test_inspect_on_every_real_file_and_folder(public_files, capsys):
     from aiotfrec._cli import _run
 
-    manifest = json.loads((shared / "real/manifest.json").read_text())
+    manifest = json.loads((public_files / "manifest.json").read_text())
     payloads = {"example": "Example", "sequence_example": "SequenceExample", "other": "other"}
-    targets = {shared / "real" / item["path"]: payloads[item["payload"]] for item in manifest}
+    targets = {public_files / item["path"]: payloads[item["payload"]] for item in manifest}
     for target in [*targets, *sorted({path.parent for path in targets})]:
         assert _run(["inspect", str(target)]) == 0
         capsys.readouterr()

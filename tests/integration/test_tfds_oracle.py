@@ -114,9 +114,9 @@ def test_every_kind_of_feature(need, tf, tmp_path):
     assert np.array_equal(aiotfrec.decode_images(stored["video"], aiotfrec.ImageFeature()), batch["video"])
 
 
-def test_the_real_folders(need, tf, shared):
+def test_the_real_folders(public_files, need, tf):
     tfds = need.module("tensorflow_datasets")
-    folders = [path.parent for path in (shared / "real").rglob("dataset_info.json")]
+    folders = [path.parent for path in public_files.rglob("dataset_info.json")]
     assert folders
     for folder in folders:
         (batch,) = aiotfrec.tfds.stream(folder)
