@@ -9,7 +9,7 @@ STRICT := -std=c11 -Wall -Wextra -Werror
 JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
 PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
-INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q --durations 10
+INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q -ra --durations 10
 MOUNT_TESTS := tests/integration/test_object_mounts.py
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
