@@ -21,7 +21,7 @@ from ._spec.options import SavedState, StreamOptions
 from ._spec.sources import Input
 from ._spec.start import RowSettings
 from ._spec.stream_spec import Settings
-from ._storage.files import public
+from ._storage.urls import public
 from ._tasks.notifier import running_loop
 
 if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a type checker needs one.

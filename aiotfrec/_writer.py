@@ -15,7 +15,7 @@ from ._format.encode.row_encoder import RowEncoder, row_count
 from ._format.framing.frames import frame
 from ._options import MIB
 from ._paths import PathLike
-from ._storage.files import public
+from ._storage.urls import public
 from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
 from ._writing.outputs import Destination

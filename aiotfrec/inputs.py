@@ -21,7 +21,8 @@ from ._ragged import object_array
 from ._spec.files import FileSpec
 from ._spec.options import StreamOptions
 from ._spec.stream_spec import Settings
-from ._storage.files import File, public
+from ._storage.files import File
+from ._storage.urls import public
 from ._stream import Stream
 from ._tasks.coordinator import Coordinator, current_coordinator
 from ._tasks.queues import FIFOQueue, RandomShuffleQueue

@@ -36,7 +36,8 @@ from ._ragged import Array, Ragged, splits_of
 from ._spec.files import FileSpec, make_spec
 from ._spec.sources import Source
 from ._spec.stream_spec import Settings
-from ._storage.files import File, public
+from ._storage.files import File
+from ._storage.urls import public
 from ._stream import Stream
 from ._tasks.channel import Channel
 

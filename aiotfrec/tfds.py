@@ -21,7 +21,8 @@ from ._spec.files import FileSpec, make_spec
 from ._spec.options import ReadOptions, StreamOptions
 from ._spec.sources import Source
 from ._spec.stream_spec import RunSettings, Slices
-from ._storage.files import File, public
+from ._storage.files import File
+from ._storage.urls import public
 from ._stream import Batch, Stream
 from ._tfds.decode import NestingDecoder
 from ._tfds.folder import INFO, find_folder, read_json, read_text

@@ -16,7 +16,8 @@ from .._io.decompress import with_compression
 from .._io.records import RecordReaders
 from .._listing.shard_sets import tfds_splits
 from .._spec.files import FileSpec
-from .._storage.files import File, public
+from .._storage.files import File
+from .._storage.urls import public
 from .contact_sheet import check_target, draw_sheet
 from .feature_stats import DatasetStats
 from .options import command

@@ -13,7 +13,8 @@ from .._errors import missing_extra
 from .._format.framing.frame_batch import FrameBatch, FrameRows
 from .._io.blocking import BlockingIO
 from .._spec.files import FileSpec
-from .._storage.files import File, public
+from .._storage.files import File
+from .._storage.urls import public
 from .._writer import open_shards
 from .._writing.outputs import Destination
 from .._writing.record_file import RecordFile, destination_of, writing_compression

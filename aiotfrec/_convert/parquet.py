@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 from .._errors import DataLossError, StorageError
 from .._io.blocking import BlockingIO
 from .._options import MIB
-from .._storage.files import File, public
+from .._storage.files import File
+from .._storage.urls import public
 from .._writing.outputs import Destination, Output
 
 _BATCH_BYTES, _ROW_GROUP_BYTES, _PAGE_BYTES = 4 * MIB, 32 * MIB, MIB

@@ -8,7 +8,8 @@ from .._io.context import IOContext, list_files
 from .._listing import names
 from .._listing.find import as_patterns, find_files
 from .._spec.files import FileSpec
-from .._storage.files import File, child_url, is_url
+from .._storage.files import File
+from .._storage.urls import child_url, is_url
 from .._tasks.parallel import map_parallel
 from .target import is_parquet
 

@@ -18,7 +18,8 @@ from .._io.context import IOContext
 from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
-from .._storage.files import File, Request, split_query
+from .._storage.files import File, Request
+from .._storage.urls import split_query
 from .._tasks.parallel import map_parallel
 from .index_builder import build_index, index_of_content
 from .index_cache import IndexCache

@@ -6,8 +6,9 @@ from .._format.framing.frames import HEADER_BYTES, find_header
 from .._format.framing.index import SIDECAR_MAGIC
 from .._format.framing.sniff import detect_compression, not_a_tfrecord, starts_with_record
 from .._options import MIB
-from .._storage.files import File, is_url
+from .._storage.files import File
 from .._storage.storage import Storage
+from .._storage.urls import is_url
 from .._tasks.parallel import map_parallel
 from .._writing.atomic import local_path
 

@@ -13,8 +13,9 @@ from urllib.parse import unquote
 
 from .._errors import logger
 from .._paths import Files
-from .._storage.files import Entry, File, is_url, public, split_url
+from .._storage.files import Entry, File
 from .._storage.storage import Storage
+from .._storage.urls import is_url, public, split_url
 from .._tasks.parallel import map_parallel
 from . import names
 from . import shard_sets as audit

@@ -10,7 +10,8 @@ from functools import partial
 from typing import TypeAlias
 from urllib.parse import quote
 
-from .._storage.files import Entry, child_url, public, split_url
+from .._storage.files import Entry
+from .._storage.urls import child_url, public, split_url
 from .._tasks.parallel import map_parallel
 from .names import is_passed_over
 

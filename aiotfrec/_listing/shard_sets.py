@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .._storage.files import File, public
+from .._storage.files import File
 from .._storage.storage import Storage
+from .._storage.urls import public
 from . import names
 
 # Wider than the names that we write: TF-Slim, for one, has "train_00001-of-00004".

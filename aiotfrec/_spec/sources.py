@@ -12,7 +12,8 @@ from .._io.context import IOContext, list_files
 from .._listing.find import as_patterns
 from .._listing.names import listed
 from .._paths import Files
-from .._storage.files import File, public
+from .._storage.files import File
+from .._storage.urls import public
 from .files import FileSpec
 
 

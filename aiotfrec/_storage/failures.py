@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._errors import StorageError
-from .files import ChangedError, public
+from .files import ChangedError
+from .urls import public
 
 _TRANSIENT_ERRNOS = {
     getattr(errno, name, errno.EIO)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Hashable
 
 from .._writing.atomic import local_path
-from .files import is_url, public
 from .remote.base import filesystem_class
+from .urls import is_url, public
 
 
 def place_of(address: str) -> Hashable:

@@ -11,9 +11,10 @@ from .._options import Limits
 from .._tasks.limiter import Limiter
 from .._tasks.parallel import map_parallel
 from . import failures
-from .files import File, public
+from .files import File
 from .local.descriptors import max_open_files
 from .remote.web import NoRangesError
+from .urls import public
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -19,7 +19,7 @@ from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
-from .files import Backend, Entry, File, Page, Request, is_url, public, split_url
+from .files import Backend, Entry, File, Page, Request
 from .local.backend import LocalBackend
 from .local.batched_calls import on_thread
 from .remote.any_fsspec import FsspecBackend
@@ -32,6 +32,7 @@ from .remote.hub import HubBackend
 from .remote.s3 import S3Backend
 from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
+from .urls import is_url, public, split_url
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import re
 
 from .._listing.find import as_patterns
 from .._paths import PathLike
-from .._storage.files import public
 from .._storage.storage import Storage
+from .._storage.urls import public
 from .layout import Json
 
 INFO = "dataset_info.json"

@@ -12,7 +12,7 @@ from .._options import Shard
 from .._spec.options import DatasetOptions, SavedState
 from .._spec.sources import Input, Mix, Source
 from .._spec.stream_spec import Settings
-from .._storage.files import public
+from .._storage.urls import public
 from .arguments import Arguments
 
 

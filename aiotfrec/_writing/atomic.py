@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO
 
-from .._storage.files import is_url, public
+from .._storage.urls import is_url, public
 from .no_rename import SpooledFile, can_rename
 from .outputs import Output, Ranges, Step, errors_name, unfinished_name, write_small
 

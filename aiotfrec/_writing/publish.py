@@ -19,7 +19,7 @@ from .._errors import logger
 from .._format.framing.frames import HEADER_BYTES, frame
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._listing import names
-from .._storage.files import public
+from .._storage.urls import public
 from .outputs import Destination, Step, backup_path, write_small
 from .record_file import RecordFile
 

@@ -16,7 +16,7 @@ from .._format.framing.inflate import WINDOW_BITS
 from .._format.framing.records import Chunk
 from .._listing import names
 from .._options import MIB, compression_name
-from .._storage.files import public
+from .._storage.urls import public
 from .atomic import LocalDestination, local_path
 from .outputs import Destination, Output, write_small
 from .upload import RemoteDestination

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._format.framing.frames import frame
 from .._listing import names
 from .._options import MIB, whole_number
-from .._storage.files import public
+from .._storage.urls import public
 from .outputs import Destination, errors_name
 from .publish import publish_set
 from .record_file import RecordFile, writing_compression

@@ -15,8 +15,8 @@ from typing import Any
 
 from .._errors import logger
 from .._options import MIB
-from .._storage.files import public, split_query
 from .._storage.remote.base import filesystem_class
+from .._storage.urls import public, split_query
 from .outputs import Output, Ranges, Step, unfinished_name
 from .upload_thread import UploadThread
 

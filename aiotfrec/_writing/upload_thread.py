@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from .._errors import StorageError
 from .._options import MIB
 from .._storage.failures import final_error, secrets_in
-from .._storage.files import public
+from .._storage.urls import public
 from .._tasks.threads import DaemonPool
 
 T = TypeVar("T")

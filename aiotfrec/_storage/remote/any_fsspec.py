@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
-from ..files import Entry, File, Page, child_url, split_url
+from ..files import Entry, File, Page
+from ..urls import child_url, split_url
 from .base import Identity, RemoteBackend, check_version, validators
 
 T = TypeVar("T")

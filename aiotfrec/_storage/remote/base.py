@@ -13,7 +13,8 @@ from ..._format.framing.frames import Buffer
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..failures import is_missing
-from ..files import ChangedError, File, Page, Request, public
+from ..files import ChangedError, File, Page, Request
+from ..urls import public
 
 _EXTRAS = {
     **dict.fromkeys(("s3", "s3a", "http", "https"), ("s3fs and aiohttp", "remote")),

@@ -8,7 +8,8 @@ import contextlib
 import errno
 from typing import Any
 
-from ..files import Entry, File, Page, child_url, split_query
+from ..files import Entry, File, Page
+from ..urls import child_url, split_query
 from .base import Identity, byte_range, total_size
 from .web import UNKNOWN_SIZE, WebBackend, validators_of, verbatim
 

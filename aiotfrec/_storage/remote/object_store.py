@@ -4,7 +4,8 @@ from abc import abstractmethod
 from typing import NamedTuple
 
 from ..failures import is_denied, is_missing
-from ..files import Entry, File, Page, child_url
+from ..files import Entry, File, Page
+from ..urls import child_url
 from .base import Identity, RemoteBackend
 
 
