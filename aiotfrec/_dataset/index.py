@@ -19,7 +19,7 @@ from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from .._storage.files import File, Request
-from .._storage.urls import split_query
+from .._storage.urls import scheme_of, split_query
 from .._tasks.parallel import map_parallel
 from .index_builder import build_index, index_of_content
 from .index_cache import IndexCache
@@ -232,7 +232,7 @@ class _Indexer:
     async def _names_beside(self, path: str) -> set[str] | None:
         """List a folder of many files once. A mount answers questions for missing names one at a time."""
         folder = os.path.dirname(path)
-        if self._files_in[folder] < 4 or folder.startswith("http"):  # A web server's listing proves nothing.
+        if self._files_in[folder] < 4 or scheme_of(folder).web:  # A web server's listing proves nothing.
             return None
         async with self._listing:
             if folder not in self._names:

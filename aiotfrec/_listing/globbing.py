@@ -11,7 +11,7 @@ from typing import TypeAlias
 from urllib.parse import quote
 
 from .._storage.files import Entry
-from .._storage.urls import child_url, public, split_url
+from .._storage.urls import child_url, public, scheme_of, split_url
 from .._tasks.parallel import map_parallel
 from .names import is_passed_over
 
@@ -24,6 +24,7 @@ _FOLDERS_AT_ONCE = 16
 async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
     """Return the matches in order. At each level, a name that exists wins over reading it as a pattern."""
     head, path, tail = split_url(pattern)
+    is_web = any(scheme_of(link).web for link in head.split("::"))
     parts = path.rstrip("/").split("/")
     if parts[-1] == "**":
         parts.append("*")
@@ -46,7 +47,7 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
 
     async def matches(part: str, folder: Entry) -> list[Entry]:
         found = await listing(re.split(r"[*?[]", part)[0], folder)
-        spellings = (part, quote(part)) if "http" in head.partition("://")[0] else (part,)
+        spellings = (part, quote(part)) if is_web else (part,)
         exact = [entry for entry in found if entry.name in spellings]
         matching = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
         return [entry for entry in matching if not (entry.is_folder and is_passed_over(entry.name, part))]

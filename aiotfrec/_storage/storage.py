@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pkgutil
 import re
 import time
 from collections import Counter, defaultdict, deque
@@ -22,17 +23,11 @@ from . import failures
 from .files import Backend, Entry, File, Page, Request
 from .local.backend import LocalBackend
 from .local.batched_calls import on_thread
-from .remote.any_fsspec import FsspecBackend
-from .remote.azure import AzureBackend
 from .remote.base import RemoteBackend, filesystem_class
 from .remote.download_cache import DownloadCache
-from .remote.gcs import GCSBackend
-from .remote.http import HTTPBackend
-from .remote.hub import HubBackend
-from .remote.s3 import S3Backend
 from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
-from .urls import is_url, public, split_url
+from .urls import is_url, public, scheme_of, split_url
 
 T = TypeVar("T")
 
@@ -40,16 +35,6 @@ _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a th
 _MIN_FILES_TO_LIST = 4
 _FILES_PER_PAGE = 100  # A page of 1,000 names costs about as much as asking for this many files.
 _NOT_AS_LISTED = re.compile(r"[?#]|[^:]//|/$")  # a version, or another spelling
-# By how a URL starts; the first match counts.
-_BACKENDS: dict[tuple[str, ...], Callable[..., RemoteBackend]] = {
-    ("http://", "https://"): HTTPBackend,
-    ("s3://", "s3a://"): S3Backend,
-    ("gs://", "gcs://"): GCSBackend,
-    ("az://", "abfs://", "abfss://"): AzureBackend,
-    ("hf://buckets/",): FsspecBackend,
-    ("hf://",): HubBackend,
-    ("",): FsspecBackend,
-}
 
 
 class Storage:
@@ -212,10 +197,9 @@ class Storage:
     def _backend(self, path: str) -> Backend:
         if not is_url(path):
             return self._local
-        starts = next(starts for starts in _BACKENDS if path.startswith(starts))
-        kind, (protocol, _, rest) = _BACKENDS[starts], path.partition("://")
-        tied = ""
-        if kind in (AzureBackend, FsspecBackend):  # Their clients are tied to an archive or a host.
+        kind: type[RemoteBackend] = pkgutil.resolve_name(f"{__package__}.remote.{scheme_of(path).backend}")
+        (protocol, _, rest), tied = path.partition("://"), ""
+        if kind.per_host:
             tail = split_url(path)[2]
             tied = tail if tail.startswith("::") else rest.partition("/")[0]
         key = f"{protocol}://{tied}"

@@ -16,14 +16,11 @@ from typing import Any
 from .._errors import logger
 from .._options import MIB
 from .._storage.remote.base import filesystem_class
-from .._storage.urls import public, split_query
+from .._storage.urls import public, scheme_of, split_query
 from .outputs import Output, Ranges, Step, unfinished_name
 from .upload_thread import UploadThread
 
 _PART_BYTES = 16 * MIB  # S3 takes 10,000 parts, so 156 GiB.
-_S3 = ("s3://", "s3a://")
-# These have no folders to make, and `makedirs` would create a bucket. Their `mv` takes names for globs.
-_OBJECT_STORES = (*_S3, "gs://", "gcs://", "az://", "abfs://", "abfss://", "hf://", "memory://")
 _COPY_POLL_SECONDS, _COPY_POLLS = 0.5, 360
 
 
@@ -38,13 +35,13 @@ class RemoteDestination:
         if url.endswith("/"):
             raise ValueError(f"{public(url)} cannot be written: the URL must end in a file's name")
         self._url, self._options = url, dict(options or {})
-        self._is_object_store = url.rpartition("::")[2].startswith(_OBJECT_STORES)
+        self._is_object_store = scheme_of(url.rpartition("::")[2]).flat
         self._thread = UploadThread(self._options)
         self._fs: Any = None
         self._folder = ""
 
     def create(self, path: str, provisional: bool = False) -> Output:
-        fs, in_place = self._connect(), self._url.startswith(_S3) and not provisional
+        fs, in_place = self._connect(), scheme_of(self._url).hidden_uploads and not provisional
         return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
 
     def exists(self, path: str) -> bool:

@@ -14,7 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from aiotfrec import write_shards
-from aiotfrec._writing import upload
+from aiotfrec._storage.urls import SCHEMES, Scheme
 
 STEPS = {"os.rename", "os.remove", "os.link", "shutil.copyfile"}
 
@@ -61,7 +61,7 @@ root, place = sys.argv[1:]
 os.fsync = lambda _: None  # A kill, unlike a power cut, loses nothing that was written.
 fsspec.register_implementation("disk", Disk)
 if place == "store":
-    upload._OBJECT_STORES = ("disk://",)
+    SCHEMES[("disk://",)] = Scheme(flat=True)
 last = next(step for step in itertools.count(1) if rewrite(0, step) != -signal.SIGKILL)
 latest_error = max(step for step in range(1, last) if rewrite(step, 0) == 1)
 for step in itertools.count(latest_error + 1):  # Kills while the old set is being put back.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..files import Entry, File, Page
-from ..urls import child_url, split_url
+from ..urls import child_url, scheme_of, split_url
 from .base import Identity, RemoteBackend, check_version, validators
 
 T = TypeVar("T")
@@ -27,12 +27,14 @@ _VERSION_FIELDS = (
 class FsspecBackend(RemoteBackend):
     """A file system whose reads say nothing of the version, so each is followed by a look at the file."""
 
+    per_host = True
+
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
         super().__init__(url, options, limits, threads)
         self._lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        # An archive has one file position, a cache shows files that it is still filling, and FTP has
-        # one connection. The threads need a lock too, since a call that has timed out goes on.
-        if "::" in url or url.startswith(("tar:", "libarchive:", "ftp:")):
+        # In a chain, an archive has one file position, and a cache shows files that it is still filling.
+        # The threads need a lock too, since a call that has timed out goes on.
+        if "::" in url or scheme_of(url).serial:
             self.turn, self._lock = asyncio.Lock(), threading.Lock()
 
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:

@@ -12,6 +12,8 @@ _ONE_ATTEMPT = {"retry_total": 0}
 class AzureBackend(ObjectStore):
     """The back end for az://, abfs:// and abfss://. Each reply is checked against the listed version."""
 
+    per_host = True
+
     async def write(self, path: str, data: bytes) -> None:
         blob = await self._blob(await self._key(path))
         await blob.upload_blob(data, overwrite=True, **_ONE_ATTEMPT)

@@ -14,14 +14,7 @@ from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..failures import is_missing
 from ..files import ChangedError, File, Page, Request
-from ..urls import public
-
-_EXTRAS = {
-    **dict.fromkeys(("s3", "s3a", "http", "https"), ("s3fs and aiohttp", "remote")),
-    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
-    "hf": ("huggingface_hub", "hf"),
-}
+from ..urls import public, scheme_of
 
 
 def filesystem_class(url: str) -> Any:
@@ -34,8 +27,8 @@ def filesystem_class(url: str) -> Any:
     try:
         return fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        if protocol in _EXTRAS:
-            raise missing_extra(f"Using {protocol}:// URLs", *_EXTRAS[protocol]) from error
+        if needs := scheme_of(f"{protocol}://").needs:
+            raise missing_extra(f"Using {protocol}:// URLs", *needs) from error
         raise  # fsspec's message names the package.
 
 
@@ -52,6 +45,7 @@ class RemoteBackend(ABC):
 
     local = False
     lists_files = False
+    per_host = False  # whether a client is tied to one host or archive
     turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
