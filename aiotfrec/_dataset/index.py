@@ -238,7 +238,8 @@ class _Indexer:
             if folder not in self._names:
                 self._names[folder] = None
                 with contextlib.suppress(OSError):
-                    self._names[folder] = set(map(os.path.basename, await self._io.storage.children(folder)))
+                    entries = await self._io.storage.entries(folder)
+                    self._names[folder] = {os.path.basename(entry.path) for entry in entries}
         return self._names[folder]
 
     async def _build_unless_claimed(self, readers: RecordReaders, file: File) -> bool:

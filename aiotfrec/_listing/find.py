@@ -20,7 +20,7 @@ from .._tasks.parallel import map_parallel
 from . import names
 from . import shard_sets as audit
 from .contents import may_hold_records
-from .globbing import NO_MATCH
+from .globbing import NO_MATCH, matching, without_aliases
 
 _AT_COUNT = re.compile(r"(?P<name>.*)@(?P<total>\d+)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _FILE_URL = re.compile(r"^file://((?i:localhost)(?=/))?")
@@ -53,7 +53,6 @@ def as_patterns(files: Files) -> Patterns:
         return files
     single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
     items: list[Any] = [files] if single else list(files)  # type: ignore[arg-type]
-    _refuse_sources(files, items)
     try:
         patterns = [os.fsdecode(item) for item in items]
     except TypeError:
@@ -73,25 +72,6 @@ def as_patterns(files: Files) -> Patterns:
         unquote(_FILE_URL.sub("", pattern)) if _FILE_URL.match(pattern) else os.path.expanduser(pattern)
         for pattern in patterns
     )
-
-
-def _refuse_sources(files: Any, items: list[Any]) -> None:
-    """`Source` and `Mix` are built on this module, so it knows them by name."""
-
-    def is_source(cls: type) -> bool:
-        return any(
-            kind.__name__ in ("Source", "Mix") and kind.__module__.startswith("aiotfrec.")
-            for kind in cls.__mro__
-        )
-
-    if is_source(type(files)):
-        cure = "source.files for each of its sources" if hasattr(files, "sources") else "source.files"
-        raise ValueError(f"only files will do here, not a {type(files).__name__}; pass {cure}")
-    if any(map(is_source, set(map(type, files.values() if isinstance(files, Mapping) else items)))):
-        raise ValueError(
-            f"files is a {type(files).__name__} that holds a Source or a Mix; to mix by weight, pass "
-            "aiotfrec.Mix({name: source}), and to read files one after another, list each source.files"
-        )
 
 
 async def find_files(storage: Storage, patterns: Sequence[str], warn: bool = True) -> list[File]:
@@ -181,7 +161,7 @@ async def _matches(storage: Storage, pattern: str) -> _Found:
         return _Found(await _numbered(storage, pattern, name, total), listed=False)
     if not _is_pattern(pattern):
         raise _not_found("No such file or folder", pattern)
-    entries = [entry for entry in await storage.glob(pattern) if not names.is_ours(entry.name)]
+    entries = [entry for entry in await matching(storage, pattern) if not names.is_ours(entry.name)]
     matches = await _files_of(storage, entries)
     files = [file for file in matches if not file.is_folder]
     kept = await _without_metadata(storage, files)
@@ -191,7 +171,7 @@ async def _matches(storage: Storage, pattern: str) -> _Found:
         found = await _instead_of_markers(storage, pattern, files, folders)
     if not found.files:
         raise _not_found(NO_MATCH, pattern)
-    found.files = await storage.without_aliases(pattern, found.files)
+    found.files = await without_aliases(storage, pattern, found.files)
     return found
 
 

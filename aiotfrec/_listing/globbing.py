@@ -5,24 +5,31 @@ import fnmatch
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import TypeAlias
 from urllib.parse import quote
 
-from .._storage.files import Entry
-from .._storage.urls import child_url, public, scheme_of, split_url
+from .._storage.files import Entry, File
+from .._storage.storage import Storage
+from .._storage.urls import child_url, is_url, public, scheme_of, split_url
 from .._tasks.parallel import map_parallel
 from .names import is_passed_over
-
-Lister: TypeAlias = Callable[[str, str], Awaitable[list[Entry]]]  # of a folder, and how its names start
 
 NO_MATCH = "No file matches the pattern"
 _FOLDERS_AT_ONCE = 16
 
 
-async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
-    """Return the matches in order. At each level, a name that exists wins over reading it as a pattern."""
+async def matching(storage: Storage, pattern: str) -> list[Entry]:
+    """Return what matches, in order."""
+    if is_url(pattern):
+        return await _glob_url(storage, pattern)
+    paths = await storage.retried(pattern, glob_path, pattern)
+    return [Entry(os.path.basename(path), path) for path in sorted(set(paths) - {""})]
+
+
+async def _glob_url(storage: Storage, pattern: str) -> list[Entry]:
+    """At each level, a name that exists wins over reading it as a pattern."""
     head, path, tail = split_url(pattern)
     is_web = any(scheme_of(link).web for link in head.split("::"))
     parts = path.rstrip("/").split("/")
@@ -37,7 +44,7 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
         if folder.path in whole:
             return whole[folder.path]
         try:
-            found = await entries(child_url(folder.path, ""), prefix)
+            found = await storage.entries(child_url(folder.path, ""), prefix)
         except FileNotFoundError:
             if folder is root:  # Any other was listed, and its files would be lost.
                 raise FileNotFoundError(errno.ENOENT, NO_MATCH, public(pattern)) from None
@@ -49,8 +56,8 @@ async def glob_url(entries: Lister, pattern: str) -> list[Entry]:
         found = await listing(re.split(r"[*?[]", part)[0], folder)
         spellings = (part, quote(part)) if is_web else (part,)
         exact = [entry for entry in found if entry.name in spellings]
-        matching = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
-        return [entry for entry in matching if not (entry.is_folder and is_passed_over(entry.name, part))]
+        named = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        return [entry for entry in named if not (entry.is_folder and is_passed_over(entry.name, part))]
 
     async def subfolders(folder: Entry) -> list[Entry]:
         found = await listing("", folder)
@@ -141,17 +148,19 @@ def _below(folder: str, only_folders: bool, route: list[str]) -> Iterator[str]:
                 yield from _below(path, only_folders, [*route, real])
 
 
-def without_aliases(paths: list[str]) -> set[str]:
-    """Of paths that reach one file through links to its folder, keep the most direct. It blocks."""
-    real = {folder: _real(folder) for folder in set(map(os.path.dirname, paths))}
+async def without_aliases(storage: Storage, pattern: str, files: list[File]) -> list[File]:
+    """Of the matches that reach one file through links to its folder, keep the most direct."""
+    folders = {os.path.dirname(file.path) for file in files}
+    if is_url(pattern) or len(folders) < 2:
+        return files
+    real = await storage.retried(pattern, lambda: {folder: _real(folder) for folder in folders})
 
-    def shared_ending(path: str) -> int:
-        folder = os.path.dirname(path)
+    def shared_ending(file: File) -> int:
+        folder = os.path.dirname(file.path)
         return len(os.path.commonprefix([folder[::-1], real[folder][::-1]]))  # noqa: RUF071
 
-    chosen: dict[tuple[str, str], str] = {}
-    for path in paths:
-        folder, name = os.path.split(path)
-        if (first := chosen.setdefault((real[folder], name), path)) != path:
-            chosen[real[folder], name] = max(first, path, key=shared_ending)
-    return set(chosen.values())
+    aliases: dict[tuple[str, str], list[File]] = defaultdict(list)
+    for file in files:
+        aliases[real[os.path.dirname(file.path)], file.name].append(file)
+    kept = {same[0] if len(same) == 1 else max(same, key=shared_ending) for same in aliases.values()}
+    return [file for file in files if file in kept]

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 from .._buffers import BufferPool
 from .._errors import StorageError
 from .._format.framing.frames import Buffer
-from .._listing.globbing import glob_path, glob_url, without_aliases
 from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
@@ -97,24 +96,6 @@ class Storage:
         found = [entry async for page in self._pages(folder, prefix) for entry in page]
         return list({(entry.path, entry.is_folder): entry for entry in found}.values())  # Pages may overlap.
 
-    async def children(self, folder: str) -> list[str]:
-        return [entry.path for entry in await self.entries(folder)]
-
-    async def glob(self, pattern: str) -> list[Entry]:
-        """Return what matches, in order."""
-        if is_url(pattern):
-            return await glob_url(self.entries, pattern)
-        paths = await self._retry.until_done(pattern, partial(on_thread, self.threads, glob_path, pattern))
-        return [Entry(os.path.basename(path), path) for path in sorted(set(paths) - {""})]
-
-    async def without_aliases(self, pattern: str, files: list[File]) -> list[File]:
-        """Drop the matches of a pattern that are other matches again, seen through a link to a folder."""
-        paths = [file.path for file in files]
-        if is_url(pattern) or len(set(map(os.path.dirname, paths))) < 2:
-            return files
-        kept = await self._retry.until_done(pattern, partial(on_thread, self.threads, without_aliases, paths))
-        return [file for file in files if file.path in kept]
-
     async def read_range(self, file: File, offset: int, size: int) -> bytes:
         """Return up to `size` bytes: fewer at the end of the file."""
         size = min(size, file.size - offset)
@@ -185,6 +166,10 @@ class Storage:
         """Make a blocking call on the local file system, with the timeout but without retries."""
         async with asyncio.timeout(self._limits.read_timeout):
             return await on_thread(self.threads, function, *args)
+
+    async def retried(self, path: str, function: Callable[..., T], *args: Any) -> T:
+        """Like `blocking`, for a call that may be repeated. An error names `path`."""
+        return await self._retry.until_done(path, partial(on_thread, self.threads, function, *args))
 
     async def aclose(self) -> None:
         try:
