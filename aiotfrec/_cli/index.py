@@ -1,5 +1,7 @@
 """`aiotfrec count` and `aiotfrec index`"""
 
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from .._dataset.index import load_indexes, sample_of
@@ -10,6 +12,7 @@ from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import split_query
 from .._tasks.parallel import map_parallel
+from .._writing.record_file import destination_of
 from .options import command
 from .output import print_json, print_table, run_job
 
@@ -36,11 +39,18 @@ def count(spec: FileSpec, as_json: bool) -> None:
 def index(spec: FileSpec, as_json: bool) -> None:
     """Write a sidecar index beside each file."""
 
+    def put(path: str, data: bytes) -> None:
+        with closing(destination_of(path, spec.storage_options)) as destination:
+            destination.write_small(path, data)
+
     async def job(io: IOContext, files: list[File]) -> list[dict[str, Any]]:
         async def write(item: tuple[File, FileIndex]) -> dict[str, Any]:
             file, table = item
-            data = table.to_bytes(file.size, await sample_of(io, file))
-            await io.storage.write(file.address + SIDECAR_SUFFIX, data)
+            path, data = file.address + SIDECAR_SUFFIX, table.to_bytes(file.size, await sample_of(io, file))
+            # An upload has a time limit and retries of its own.
+            call = partial(io.storage.retried, path) if file.backend.local else io.storage.threads.submit
+            async with file.backend.turn:
+                await call(put, path, data)
             return {"path": file.path, "index": file.path + SIDECAR_SUFFIX, "records": table.records}
 
         for file in files:

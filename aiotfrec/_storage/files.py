@@ -75,8 +75,6 @@ class Backend(Protocol):
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         """Return exactly the ranges, and the seconds taken. If `bypass_cache`, avoid caches."""
 
-    async def write(self, path: str, data: bytes) -> None: ...
-
     def forget(self, file: File) -> None:
         """Let go of what is open for a file. A later read opens it again."""
 

@@ -141,10 +141,6 @@ class Storage:
 
         return await self._retry.retry_rest(read, requests, outcomes)
 
-    async def write(self, path: str, data: bytes) -> None:
-        """Write a small file, all or nothing."""
-        await self._retry.until_done(path, partial(self._backend(path).write, path, data))
-
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1

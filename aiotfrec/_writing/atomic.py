@@ -11,7 +11,7 @@ from typing import IO
 
 from .._storage.urls import is_url, public
 from .no_rename import SpooledFile, can_rename
-from .outputs import Output, Ranges, Step, errors_name, unfinished_name, write_small
+from .outputs import Ranges, Step, errors_name, unfinished_name
 
 _FILE_URL = re.compile(r"^(file|local)://(localhost(?=/))?")
 
@@ -85,13 +85,23 @@ class LocalDestination:
         self._folder = os.path.dirname(self._absolute(path))
         self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
 
-    def create(self, path: str, provisional: bool = False) -> Output:
+    def create(self, path: str, provisional: bool = False) -> AtomicFile | SpooledFile:
         path = self._absolute(path)
         _check_replaceable(path)
         if can_rename(os.path.dirname(os.path.realpath(path))):
             return AtomicFile(path)
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
         return SpooledFile(path, self._spool)
+
+    def write_small(self, path: str, data: bytes) -> None:
+        file = self.create(path)
+        try:
+            file.write(data)
+            file.finish(durable=False)
+            file.publish()
+        except BaseException:
+            file.discard()
+            raise
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self._absolute(path))
@@ -160,4 +170,4 @@ def write_whole(path: str, data: bytes) -> None:
     if is_url(path):
         raise ValueError(f"{public(path)}: only a local or mounted file can be written here")
     with contextlib.closing(LocalDestination(path)) as destination:
-        write_small(destination, path, data)
+        destination.write_small(path, data)

@@ -16,7 +16,7 @@ class Output(Protocol):
 
     def write(self, data: bytes | bytearray) -> None: ...
 
-    def finish(self, durable: bool = True) -> None:
+    def finish(self) -> None:
         """End the file, and let go of its buffers and descriptor."""
 
     def rename(self, path: str) -> None:
@@ -37,6 +37,9 @@ class Destination(Protocol):
 
     def create(self, path: str, provisional: bool = False) -> Output:
         """Begin a file. If `provisional`, it will be published under another name."""
+
+    def write_small(self, path: str, data: bytes) -> None:
+        """Write a small file that checks itself, and so need not be flushed to the disk."""
 
     def exists(self, path: str) -> bool: ...
 
@@ -85,16 +88,4 @@ def errors_name(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         error.filename = path
-        raise
-
-
-def write_small(destination: Destination, path: str, data: bytes) -> None:
-    """Write a small file that checks itself, and so need not be flushed to the disk."""
-    file = destination.create(path)
-    try:
-        file.write(data)
-        file.finish(durable=False)
-        file.publish()
-    except BaseException:
-        file.discard()
         raise

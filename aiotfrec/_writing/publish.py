@@ -20,7 +20,7 @@ from .._format.framing.frames import HEADER_BYTES, frame
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._listing import names
 from .._storage.urls import public
-from .outputs import Destination, Step, backup_path, write_small
+from .outputs import Destination, Step, backup_path
 from .record_file import RecordFile
 
 _TRUNCATED = frame(b"")[:HEADER_BYTES]
@@ -79,7 +79,7 @@ class _Replacement:
         if self._existed(last):
             self._back_up(last)
             if not self._delete(last):  # A shard that reads as damaged marks the set just as well.
-                write_small(self._destination, last, _TRUNCATED)
+                self._destination.write_small(last, _TRUNCATED)
                 return
         shards = self._paths[-2::-1]
         for path in filter(self._existed, [*(path + SIDECAR_SUFFIX for path in self._paths), *shards]):

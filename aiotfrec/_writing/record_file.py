@@ -18,7 +18,7 @@ from .._listing import names
 from .._options import MIB, compression_name
 from .._storage.urls import public
 from .atomic import LocalDestination, local_path
-from .outputs import Destination, Output, write_small
+from .outputs import Destination, Output
 from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
@@ -116,7 +116,7 @@ class RecordFile:
             self._destination.remove(sidecar)
         sample = self._file.publish(sample_ranges(size) if self._index else ())
         if self._index:
-            write_small(self._destination, sidecar, self._index.to_bytes(size, sample_digest(sample)))
+            self._destination.write_small(sidecar, self._index.to_bytes(size, sample_digest(sample)))
 
     def discard(self) -> None:
         self._forgotten.detach()

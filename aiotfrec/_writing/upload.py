@@ -32,10 +32,13 @@ class RemoteDestination:
             raise ValueError(
                 f"{public(url)} cannot be written with a query in its URL; logins go in storage_options"
             )
+        scheme = scheme_of(url.rpartition("::")[2])
+        if scheme.web:
+            raise ValueError(f"{public(url)} cannot be written: its file system is read-only")
         if url.endswith("/"):
             raise ValueError(f"{public(url)} cannot be written: the URL must end in a file's name")
         self._url, self._options = url, dict(options or {})
-        self._is_object_store = scheme_of(url.rpartition("::")[2]).flat
+        self._is_object_store = scheme.flat
         self._thread = UploadThread(self._options)
         self._fs: Any = None
         self._folder = ""
@@ -43,6 +46,10 @@ class RemoteDestination:
     def create(self, path: str, provisional: bool = False) -> Output:
         fs, in_place = self._connect(), scheme_of(self._url).hidden_uploads and not provisional
         return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+
+    def write_small(self, path: str, data: bytes) -> None:
+        fs = self._connect()
+        self._thread.call(path, lambda: fs.pipe_file(self._inner(path), data))
 
     def exists(self, path: str) -> bool:
         fs = self._connect()
@@ -155,7 +162,7 @@ class Upload:
         if len(self._part) >= _PART_BYTES:
             self._send_part()
 
-    def finish(self, durable: bool = True) -> None:
+    def finish(self) -> None:
         self._send_part()
         self._wait_for_part()
         self._thread.call(self._url, self._close, self._size)

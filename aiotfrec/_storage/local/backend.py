@@ -12,7 +12,6 @@ import aiofiles.os
 from ..._buffers import BufferPool
 from ..._format.framing.frames import Buffer
 from ..._tasks.threads import DaemonPool
-from ..._writing.atomic import write_whole
 from ..files import Entry, File, Page, Request
 from .batched_calls import call_in_parallel, call_serially, on_thread
 from .descriptors import SharedDescriptor
@@ -53,9 +52,6 @@ class LocalBackend:
     ) -> tuple[list[Buffer | Exception], float]:
         calls = [(read, bypass_cache) for read in self._reads(requests)]
         return await call_in_parallel(self._threads, self._reader.read_one, calls, timeout_seconds)
-
-    async def write(self, path: str, data: bytes) -> None:
-        await on_thread(self._threads, write_whole, path, data)
 
     def open_ahead(self, file: File) -> None:
         """If this fails, the first read tries again, and reports it."""

@@ -46,9 +46,6 @@ class FsspecBackend(RemoteBackend):
 
         return Page(await self._call(entries, folder))
 
-    async def write(self, path: str, data: bytes) -> None:
-        await self._call(lambda fs, inner: fs.pipe_file(inner, data), path)
-
     async def _connect(self) -> Any:
         from fsspec.archive import AbstractArchiveFileSystem
         from fsspec.core import url_to_fs

@@ -14,10 +14,6 @@ class AzureBackend(ObjectStore):
 
     per_host = True
 
-    async def write(self, path: str, data: bytes) -> None:
-        blob = await self._blob(await self._key(path))
-        await blob.upload_blob(data, overwrite=True, **_ONE_ATTEMPT)
-
     async def _connect(self) -> Any:
         # Only the SDK's client is used, which opens its session on our loop. At exit adlfs closes
         # it once more, and that fails for a file system that is marked as asynchronous.

@@ -82,9 +82,6 @@ class RemoteBackend(ABC):
     @abstractmethod
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page: ...
 
-    @abstractmethod
-    async def write(self, path: str, data: bytes) -> None: ...
-
     def forget(self, file: File) -> None:  # noqa: B027
         """Nothing stays open for a file."""
 

@@ -18,28 +18,19 @@ from .web import WebBackend, verbatim
 class GCSBackend(ObjectStore, WebBackend):
     """The back end for gs://. Each read names the generation that was listed."""
 
-    async def write(self, path: str, data: bytes) -> None:
-        key = await self._key(path)
-        query = {"uploadType": "media", "name": key.name}
-        headers = {"Content-Type": "application/octet-stream"}
-        async with self._call(f"upload/storage/v1/b/{key.bucket}/o", query, headers, data):
-            pass
-
     async def _connect(self) -> Any:
         # Looking for a login can wait for a server.
         self._fs = await self._threads.submit(lambda: self._own_filesystem(version_aware=True))
         return await self._new_session(self._fs.session_kwargs)
 
     @contextlib.asynccontextmanager
-    async def _call(
-        self, path: str, query: dict[str, Any], headers: dict[str, str], data: bytes | None = None
-    ) -> AsyncIterator[Any]:
+    async def _call(self, path: str, query: dict[str, Any], headers: dict[str, str]) -> AsyncIterator[Any]:
         await self._threads.submit(self._fs.credentials.apply, headers)  # It may renew the token.
         if payer := self._fs.requester_pays:
             query = query | {"userProject": payer if isinstance(payer, str) else self._fs.project}
         text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
         url = verbatim(f"{self._fs.base.removesuffix('storage/v1/')}{path}?{text}")
-        async with self._request("GET" if data is None else "POST", url, headers, data=data) as response:
+        async with self._request("GET", url, headers) as response:
             yield response
 
     async def _key(self, url: str) -> Key:

@@ -5,7 +5,6 @@ as a missing file, and its `cat_file` returns the whole body if the server ignor
 """
 
 import contextlib
-import errno
 from typing import Any
 
 from ..files import Entry, File, Page
@@ -26,9 +25,6 @@ class HTTPBackend(WebBackend):
             if name not in ("", ".") and "?" not in name and not name.startswith("#"):  # not sorting links
                 entries.append(Entry(name, child_url(folder, link), link.endswith("/")))
         return Page(entries)
-
-    async def write(self, path: str, data: bytes) -> None:
-        raise OSError(errno.EROFS, "nothing can be written over HTTP")
 
     async def _connect(self) -> Any:
         self._fs = self._own_filesystem(

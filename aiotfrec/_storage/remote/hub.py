@@ -40,10 +40,6 @@ class HubBackend(ObjectStore, WebBackend):
         self._redirects: dict[Key, _Redirect] = {}
         self._resolving: dict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def write(self, path: str, data: bytes) -> None:
-        await self._connected()
-        await self._threads.submit(self._fs.pipe_file, path, data)
-
     async def _connect(self) -> Any:
         from huggingface_hub.utils import build_hf_headers
 

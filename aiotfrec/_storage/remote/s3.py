@@ -7,15 +7,11 @@ from ..files import File
 from .base import byte_range, check_start, check_version, total_size, validators
 from .object_store import Key, Listed, ObjectStore
 
-_OPERATIONS = ("get_object", "head_object", "list_objects_v2", "put_object")
+_OPERATIONS = ("get_object", "head_object", "list_objects_v2")
 
 
 class S3Backend(ObjectStore):
     """The back end for s3://. Each reply's ETag is checked, and there are no retries but ours."""
-
-    async def write(self, path: str, data: bytes) -> None:
-        key = await self._key(path)
-        await self._call("put_object", Bucket=key.bucket, Key=key.name, Body=data)
 
     async def _connect(self) -> Any:
         config = {"max_pool_connections": self._limits.readers, "retries": {"total_max_attempts": 1}}
