@@ -50,7 +50,7 @@ class UploadThread:
         if isinstance(error, NotImplementedError):
             raise ValueError(f"{public(url)} cannot be written: its file system is read-only, or has no move")
         if isinstance(error, Exception) and not isinstance(error, MemoryError | ImportError):
-            raise final_error(_as_builtin(error), url, 1, self._secrets)
+            raise final_error(error, url, 1, self._secrets)
         return future.result()
 
     def call(self, url: str, function: Callable[[], T], size: int = 0) -> T:
@@ -90,11 +90,3 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
         future.set_result(function())
     except BaseException as error:
         future.set_exception(error)
-
-
-def _as_builtin(error: Exception) -> Exception:
-    """gcsfs gives a refusal only in words, and adlfs wraps the Azure error that has the status."""
-    status = getattr(error.__cause__ or error, "status_code", None)
-    if status in (401, 403) or str(error).startswith("Forbidden"):
-        return PermissionError(str(error))
-    return FileNotFoundError() if status == 404 else error
