@@ -8,9 +8,8 @@ from .._format.framing.sniff import detect_compression, not_a_tfrecord, starts_w
 from .._options import MIB
 from .._storage.files import File
 from .._storage.storage import Storage
-from .._storage.urls import is_url
+from .._storage.urls import is_url, local_path
 from .._tasks.parallel import map_parallel
-from .._writing.atomic import local_path
 
 _HEAD_BYTES = 4096
 _SEARCH_BYTES = MIB

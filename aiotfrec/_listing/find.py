@@ -15,7 +15,7 @@ from .._errors import logger
 from .._paths import Files
 from .._storage.files import Entry, File
 from .._storage.storage import Storage
-from .._storage.urls import is_url, public, split_url
+from .._storage.urls import is_url, local_path, public, split_url
 from .._tasks.parallel import map_parallel
 from . import names
 from . import shard_sets as audit
@@ -23,7 +23,6 @@ from .contents import may_hold_records
 from .globbing import NO_MATCH, matching, without_aliases
 
 _AT_COUNT = re.compile(r"(?P<name>.*)@(?P<total>\d+)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
-_FILE_URL = re.compile(r"^file://((?i:localhost)(?=/))?")
 
 
 class Patterns(tuple[str, ...]):
@@ -69,7 +68,7 @@ def as_patterns(files: Files) -> Patterns:
             "to mix by weight, use aiotfrec.Mix({name: aiotfrec.Source(files, weight)})"
         )
     return Patterns(
-        unquote(_FILE_URL.sub("", pattern)) if _FILE_URL.match(pattern) else os.path.expanduser(pattern)
+        unquote(local_path(pattern) or "") if pattern.startswith("file://") else os.path.expanduser(pattern)
         for pattern in patterns
     )
 

@@ -3,9 +3,8 @@
 import os
 from collections.abc import Hashable
 
-from .._writing.atomic import local_path
 from .remote.base import filesystem_class
-from .urls import is_url, public
+from .urls import is_url, local_path, public
 
 
 def place_of(address: str) -> Hashable:

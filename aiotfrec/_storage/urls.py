@@ -34,6 +34,7 @@ _ANY_OTHER = Scheme()
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 _LOGIN = re.compile(r"(?<!\w)(\w*://)[^/]*@")
+_FILE_URL = re.compile(r"^(file|local)://((?i:localhost)(?=/))?")
 
 
 def scheme_of(url: str) -> Scheme:
@@ -43,6 +44,12 @@ def scheme_of(url: str) -> Scheme:
 
 def is_url(path: str) -> bool:
     return _URL.match(path) is not None
+
+
+def local_path(path: str) -> str | None:
+    """Return the path that a path or a file:// URL stands for, and None for any other URL."""
+    path = _FILE_URL.sub("", path)
+    return None if is_url(path) else path
 
 
 def split_query(path: str) -> tuple[str, str]:

@@ -3,27 +3,14 @@
 import contextlib
 import errno
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Sequence
 from typing import IO
 
-from .._storage.urls import is_url, public
+from .._storage.urls import is_url, local_path, public
 from .no_rename import SpooledFile, can_rename
 from .outputs import Ranges, Step, errors_name, unfinished_name
-
-_FILE_URL = re.compile(r"^(file|local)://(localhost(?=/))?")
-
-
-def local_path(path: str) -> str | None:
-    """Return the path that a path or a file:// URL stands for, and None for any other URL."""
-    path = _local(path)
-    return None if is_url(path) else path
-
-
-def _local(path: str) -> str:
-    return _FILE_URL.sub("", path)
 
 
 class AtomicFile:
@@ -81,7 +68,7 @@ class LocalDestination:
 
     def __init__(self, path: str) -> None:
         # Fixed now, since the program may change its working directory while it writes.
-        self._start = "" if os.path.isabs(_local(path)) else os.getcwd()
+        self._start = "" if os.path.isabs(local_path(path) or "") else os.getcwd()
         self._folder = os.path.dirname(self._absolute(path))
         self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
 
@@ -155,7 +142,7 @@ class LocalDestination:
                 self._spool.close()
 
     def _absolute(self, path: str) -> str:
-        return os.path.join(self._start, _local(path))
+        return os.path.join(self._start, local_path(path) or "")
 
 
 def _check_replaceable(path: str) -> None:

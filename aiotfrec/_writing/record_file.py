@@ -16,8 +16,8 @@ from .._format.framing.inflate import WINDOW_BITS
 from .._format.framing.records import Chunk
 from .._listing import names
 from .._options import MIB, compression_name
-from .._storage.urls import public
-from .atomic import LocalDestination, local_path
+from .._storage.urls import local_path, public
+from .atomic import LocalDestination
 from .outputs import Destination, Output
 from .upload import RemoteDestination
 

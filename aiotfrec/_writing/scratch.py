@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .._storage.local.mounts import object_store_devices
-from .atomic import local_path
+from .._storage.urls import local_path
 from .no_rename import can_rename
 
 
