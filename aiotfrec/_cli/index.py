@@ -7,12 +7,12 @@ from typing import Any
 from .._dataset.index import load_indexes, sample_of
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex
 from .._io.context import IOContext
-from .._listing.contents import check_index_targets
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import split_query
 from .._tasks.parallel import map_parallel
 from .._writing.record_file import destination_of
+from .._writing.targets import check_index_targets
 from .options import command
 from .output import print_json, print_table, run_job
 

@@ -9,14 +9,13 @@ from .._dataset.verify import FileReport, verify_files
 from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
-from .._listing.contents import check_records_target
 from .._listing.names import listed
 from .._listing.shard_sets import absent_shards, duplicates, missing_shards
 from .._spec.files import FileSpec
 from .._storage.files import File
-from .._storage.places import place_of
 from .._storage.urls import public
 from .._writing.record_file import RecordFile, destination_of, writing_compression
+from .._writing.targets import check_records_target, place_of
 from .options import command
 from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
 

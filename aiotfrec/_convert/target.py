@@ -9,11 +9,10 @@ from .._format.framing.index import SIDECAR_SUFFIX
 from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._listing import names
-from .._listing.contents import check_index_targets
 from .._storage.files import File
-from .._storage.places import place_of
 from .._storage.urls import is_url, public
 from .._tasks.parallel import map_parallel
+from .._writing.targets import check_index_targets, place_of
 
 RECORD_COMPRESSIONS = ("none", "gzip", "zlib")
 PARQUET_COMPRESSIONS = ("none", "gzip", "snappy", "zstd", "lz4", "brotli")
