@@ -70,8 +70,9 @@ class Target:
         """Return the paths of the shards with this prefix, given the names in its folder."""
         stem = os.path.basename(names.split_suffix(self.path)[0])
         folder = self.path.removesuffix(os.path.basename(self.path))
-        sets = names.shard_sets(filter(names.is_data, neighbours))
-        return [folder + name for key, found in sets.items() if key[0] == stem for name in found.values()]
+        return [
+            folder + name for name in filter(names.is_data, neighbours) if names.shard_prefix(name) == stem
+        ]
 
 
 async def check_target(

@@ -17,8 +17,7 @@ from .._storage.files import Entry, File
 from .._storage.storage import Storage
 from .._storage.urls import is_url, local_path, public, split_url
 from .._tasks.parallel import map_parallel
-from . import names
-from . import shard_sets as audit
+from . import names, shard_sets
 from .contents import may_hold_records
 from .globbing import NO_MATCH, matching, without_aliases
 
@@ -92,7 +91,7 @@ async def find_files(storage: Storage, patterns: Sequence[str], warn: bool = Tru
             listed = {
                 pattern: part.files for pattern, part in zip(patterns, found, strict=True) if part.listed
             }
-            warnings += await audit.warnings(storage, files, listed)
+            warnings += await shard_sets.warnings(storage, files, listed)
         for warning in warnings:
             patterns.warn(warning)
     return files

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from .._format.framing.index import SIDECAR_SUFFIX
 
 UNFINISHED_SUFFIX = ".unfinished"
 
-_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>(\D.*)?)", re.DOTALL)
+# Wider than the names that we write: TF-Slim, for one, has "train_00001-of-00004".
+_SHARD = re.compile(
+    r"(?P<stem>(.*[-_./])?)(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>([^\d/][^/]*)?)", re.DOTALL
+)
 _DATA_SUFFIX = re.compile(r"(\.tfrecords?|\.tfrec|\.tfr)?(\.gz|\.gzip|\.zz|\.zlib|\.deflate)?$", re.I)
 _METADATA = re.compile(
     r"licen[cs]e|notice|readme|copying|authors|manifest|checksums|(md5|sha\d+)sums|.*~"
@@ -37,12 +39,12 @@ def is_data(path: str) -> bool:
     name = os.path.basename(path)
     if _HIDDEN.match(name) or is_ours(name) or _METADATA.fullmatch(name):
         return False
-    return not name.endswith(".pb") or bool(_SHARD.fullmatch(name))
+    return not name.endswith(".pb") or shard_prefix(name) is not None
 
 
 def is_hidden_data(name: str) -> bool:
     """Say whether only a leading underscore keeps a name such as "_train.tfrecord" from counting as data."""
-    like_records = bool(_SHARD.fullmatch(name) or "tfr" in split_suffix(name)[1].lower())
+    like_records = shard_prefix(name) is not None or "tfr" in split_suffix(name)[1].lower()
     return like_records and not is_data(name) and is_data(name.lstrip("_"))
 
 
@@ -73,13 +75,15 @@ def shard_name(stem: str, number: int, total: int, suffix: str) -> str:
     return f"{stem}-{number:05d}-of-{total:05d}{suffix}"
 
 
-def shard_sets(paths: Iterable[str]) -> dict[tuple[str, int, str], dict[int, str]]:
-    """Group the paths that are named like shards by (stem, total, suffix), each by its number."""
-    sets: dict[tuple[str, int, str], dict[int, str]] = defaultdict(dict)
-    for path in paths:
-        if (match := _SHARD.fullmatch(path)) and "/" not in match["suffix"]:
-            sets[match["stem"], int(match["total"]), match["suffix"]][int(match["number"])] = path
-    return sets
+def parse_shard(path: str) -> re.Match[str] | None:
+    """Split a shard's path into `stem` (all before the number), `number`, `total` and `suffix`."""
+    return _SHARD.fullmatch(path)
+
+
+def shard_prefix(name: str) -> str | None:
+    """Return PREFIX if this is named as our shards are: PREFIX-N-of-M, and perhaps a suffix."""
+    shard = parse_shard(name)
+    return shard["stem"][:-1] if shard and shard["stem"].endswith("-") else None
 
 
 def listed(paths: list[str], shown: Callable[[str], str] = os.path.basename) -> str:

@@ -15,10 +15,6 @@ from .._storage.storage import Storage
 from .._storage.urls import public
 from . import names
 
-# Wider than the names that we write: TF-Slim, for one, has "train_00001-of-00004".
-_SHARD = re.compile(
-    r"(?P<stem>(.*[-_./])?)(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>([^\d/][^/]*)?)", re.DOTALL
-)
 _COPY_SUFFIX = re.compile(r"(~|\.tmp|\.bak|\.tempstate\d*)$")
 _TFDS_SHARD = re.compile(r"\w+-(?P<split>[\w-]+)\.tfrecord-\d+-of-\d+")
 _Paths: TypeAlias = dict[str, re.Match[str] | None]  # of data files, each with its parts if it is a shard
@@ -49,7 +45,7 @@ class Duplicate(NamedTuple):
 
 def _parse(files: Iterable[File]) -> _Paths:
     paths = (file.path for file in files if file.size or names.is_data(file.name))
-    return {path: _SHARD.fullmatch(path) for path in paths}
+    return {path: names.parse_shard(path) for path in paths}
 
 
 def _sets(paths: _Paths) -> dict[_ShardSet, list[str]]:

@@ -126,12 +126,11 @@ class _Replacement:
 
 
 def _warn_of_older_sets(paths: list[str], present: set[str]) -> None:
-    ours = set(map(os.path.basename, paths))
-    ((stem, _, _),) = names.shard_sets(ours)
-    sets = names.shard_sets(name for name in present - ours if not names.is_ours(name))
-    if older := [name for key, found in sets.items() if key[0] == stem for name in found.values()]:
+    prefix = names.shard_prefix(os.path.basename(paths[0])) or ""
+    others = present - set(map(os.path.basename, paths))
+    if older := [name for name in others if names.shard_prefix(name) == prefix and not names.is_ours(name)]:
         logger.warning(
             "older shards of %s remain, and a glob would read them too: %s",
-            public(os.path.join(os.path.dirname(paths[0]), stem)),
+            public(os.path.join(os.path.dirname(paths[0]), prefix)),
             names.listed(sorted(older)),
         )
