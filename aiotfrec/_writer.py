@@ -1,14 +1,12 @@
 """Writing records, from plain code and from coroutines."""
 
 import asyncio
-import contextlib
 import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from ._format.encode.row_encoder import RowEncoder, row_count
@@ -43,6 +41,11 @@ class _OneFile:
     def get(self) -> RecordFile:
         self._file = self._file or RecordFile(self.destination, self._path, self._compression)
         return self._file
+
+    def add(self, payloads: list[bytes]) -> None:
+        records = self.get()
+        for payload in payloads:
+            records.add(frame(payload))
 
     def complete(self) -> None:
         self.get().finish()
@@ -184,12 +187,6 @@ class _WritingThread:
             raise ValueError(f"the writer of {self._encoder.place} is closed")
 
 
-def _add_payloads(file: _OneFile, payloads: list[bytes]) -> None:
-    records = file.get()
-    for payload in payloads:
-        records.add(frame(payload))
-
-
 class AsyncTFRecordWriter:
     """A `TFRecordWriter` that asyncio tasks may share. It checksums, compresses and writes on a thread."""
 
@@ -198,9 +195,7 @@ class AsyncTFRecordWriter:
     ) -> None:
         self.path = _path(path)
         self._file = file = _OneFile(self.path, compression, storage_options)
-        self._thread = _WritingThread(
-            RowEncoder(public(self.path)), partial(_add_payloads, file), file.destination
-        )
+        self._thread = _WritingThread(RowEncoder(public(self.path)), file.add, file.destination)
         self._ending = threading.Lock()  # The first to end the writer takes it, for good.
         self._ended: Future[None] = Future()
 
@@ -240,29 +235,6 @@ class AsyncTFRecordWriter:
                 self._ended.set_result(None)
 
 
-@contextlib.contextmanager
-def open_shards(
-    prefix: PathLike,
-    *,
-    count: int | None = None,
-    num_shards: int | None = None,
-    max_bytes: int | None = None,
-    index: bool = False,
-    compression: str = "auto",
-    storage_options: Mapping[str, Any] | None = None,
-) -> Iterator[ShardSet]:
-    """Yield a set of shards to add to and `close`. Unless it was closed, the exit discards it.
-
-    `count` is the number of records, if that is known. The other arguments are those of `write_shards`.
-    """
-    destination = destination_of(_path(prefix), storage_options)
-    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, count)
-    try:
-        yield shards
-    finally:
-        shards.discard()
-
-
 def write_shards(
     prefix: PathLike,
     rows: Iterable[Any],
@@ -280,16 +252,9 @@ def write_shards(
     `index` adds sidecars. No shard appears until all are complete.
     `prefix` may be a URL, with `storage_options` for its fsspec file system.
     """
-    with open_shards(
-        prefix,
-        count=row_count(rows),
-        num_shards=num_shards,
-        max_bytes=max_bytes,
-        index=index,
-        compression=compression,
-        storage_options=storage_options,
-    ) as shards:
-        shards.add(map(RowEncoder(public(_path(prefix)), rows).encode, rows))
+    count = row_count(rows)
+    with ShardSet(prefix, num_shards, max_bytes, index, compression, storage_options, count) as shards:
+        shards.add(map(RowEncoder(public(shards.prefix), rows).encode, rows))
         return shards.close()
 
 
@@ -304,9 +269,8 @@ async def awrite_shards(
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Write shards as `write_shards` does, from a coroutine. `rows` may also be an async iterable."""
-    destination = destination_of(_path(prefix), storage_options)
-    shards = ShardSet(destination, _path(prefix), num_shards, max_bytes, index, compression, row_count(rows))
-    thread = _WritingThread(RowEncoder(public(_path(prefix)), rows), shards.add, destination)
+    shards = ShardSet(prefix, num_shards, max_bytes, index, compression, storage_options, row_count(rows))
+    thread = _WritingThread(RowEncoder(public(shards.prefix), rows), shards.add, shards.destination)
     try:
         async for row in rows if isinstance(rows, AsyncIterable) else _each(rows):
             await thread.add(row)

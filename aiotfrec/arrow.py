@@ -8,7 +8,7 @@ from ._features import FeatureMap
 from ._paths import PathLike
 from ._spec.options import ReadOptions
 from ._spec.sources import Input
-from ._writer import open_shards
+from ._writing.shard_set import ShardSet
 
 try:
     import pyarrow
@@ -62,14 +62,7 @@ def write(
     the column, and then no shard appears.
     """
     slices = frame_table(table)
-    with open_shards(
-        prefix,
-        num_shards=num_shards,
-        max_bytes=max_bytes,
-        index=index,
-        compression=compression,
-        storage_options=storage_options,
-    ) as shards:
+    with ShardSet(prefix, num_shards, max_bytes, index, compression, storage_options) as shards:
         for frames, offsets in slices:
             shards.add_frames(frames, offsets)
         return shards.close()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from .._dataset.verify import FileReport, verify_files
+from .._format.framing.frame_batch import FrameBatch
 from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
@@ -101,7 +102,7 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
                 if isinstance(piece, CorruptRange):
                     losses.append(piece)
                 else:
-                    await io.workers.decode.submit(new.add_chunk, piece)
+                    await io.workers.decode.submit(new.add_frames, *FrameBatch.of(piece))
                     records += len(piece)
         return records, losses
 

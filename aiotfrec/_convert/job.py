@@ -15,10 +15,10 @@ from .._io.blocking import BlockingIO
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import public
-from .._writer import open_shards
 from .._writing.outputs import Destination
 from .._writing.record_file import RecordFile, destination_of, writing_compression
 from .._writing.scratch import scratch_folder
+from .._writing.shard_set import ShardSet
 from .sources import list_sources
 from .target import Target, check_target, is_parquet
 
@@ -108,7 +108,7 @@ class Conversion:
         target = self.target
         with self._ordered(source, FrameRows(), measure, destination) as (batches, counted):
             if target.is_set:
-                with open_shards(
+                with ShardSet(
                     target.path,
                     count=counted or count,
                     num_shards=target.shards,

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
 from .._format.framing.inflate import WINDOW_BITS
-from .._format.framing.records import Chunk
 from .._listing import names
 from .._options import MIB, compression_name
 from .._storage.urls import local_path, public
@@ -76,11 +75,6 @@ class RecordFile:
             self._indexer.add_many(self.size - first, offsets[:-1])
         for start in range(first, end, _BUFFER_BYTES):
             self._append(frames[start : min(start + _BUFFER_BYTES, end)])
-
-    def add_chunk(self, chunk: Chunk) -> None:
-        if self._indexer:
-            self._indexer.add_many(self.size - int(chunk.starts[0]), chunk.starts)
-        self._append(chunk.data[chunk.offset - chunk.base : chunk.stop])
 
     def _append(self, framed: bytes | memoryview) -> None:
         self.size += len(framed)

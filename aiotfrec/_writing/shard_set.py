@@ -3,8 +3,8 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from .._format.framing.frames import frame
 from .._listing import names
 from .._options import MIB, whole_number
+from .._paths import PathLike
 from .._storage.urls import public
-from .outputs import Destination, errors_name
+from .outputs import errors_name
 from .publish import publish_set
-from .record_file import RecordFile, writing_compression
+from .record_file import RecordFile, destination_of, writing_compression
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
 
@@ -26,24 +27,26 @@ _DEFAULT_SHARD_BYTES = 256 * MIB
 class ShardSet:
     """Writes records as numbered shards, which keep their order when read by name.
 
-    `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left.
-    After an error in adding, it cannot be closed.
+    `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left, as the
+    end of a `with` block does. After an error in adding, it cannot be closed.
     """
 
     def __init__(
         self,
-        destination: Destination,
-        prefix: str,
-        num_shards: int | None,
-        max_bytes: int | None,
-        index: bool,
-        compression: str,
-        rows: int | None,
+        prefix: PathLike,
+        num_shards: int | None = None,
+        max_bytes: int | None = None,
+        index: bool = False,
+        compression: str = "auto",
+        storage_options: Mapping[str, Any] | None = None,
+        count: int | None = None,
     ) -> None:
-        """`rows` is their number, if that is known."""
+        """`count` is the number of records, if that is known. The rest are as for `write_shards`."""
+        self.prefix = prefix = os.path.expanduser(os.fsdecode(prefix))
+        self.destination = destination_of(prefix, storage_options)
         if num_shards is not None and max_bytes is not None:
             raise ValueError("give num_shards or max_bytes, not both")
-        self._count = None if num_shards is None else whole_number("num_shards", num_shards, 1)
+        self._num_shards = None if num_shards is None else whole_number("num_shards", num_shards, 1)
         self._max_bytes = (
             _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
         )
@@ -52,7 +55,7 @@ class ShardSet:
         self._compression, self._index = writing_compression(prefix, compression), index
         self._stem, suffix = names.split_suffix(prefix)
         self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
-        self._destination, self._rows, self._added = destination, rows, 0
+        self._rows, self._added = count, 0
         self._files: list[RecordFile] = []
         self._spool: _Spool | None = None
         self._ended = ""  # why nothing more can be added
@@ -78,10 +81,10 @@ class ShardSet:
             return
         with self._all_or_nothing():
             view = memoryview(frames).cast("B")  # type: ignore[arg-type,unused-ignore]
-            if self._count and self._count > 1 and self._rows is None:
+            if self._num_shards and self._num_shards > 1 and self._rows is None:
                 if not self._spool:
-                    self._destination.make_folder()
-                    self._spool = _Spool(self._destination.temporary_folder())
+                    self.destination.make_folder()
+                    self._spool = _Spool(self.destination.temporary_folder())
                 self._spool.add(view, offsets)
             else:
                 self._place(view, offsets)
@@ -94,22 +97,28 @@ class ShardSet:
                 for frames, offsets in self._spool.batches():
                     self._place(frames, offsets)
                 self._spool.close()
-            while len(self._files) < (self._count or 1):
+            while len(self._files) < (self._num_shards or 1):
                 self._next_file()
             self._files[-1].finish()
             total = len(self._files)
             paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
-            publish_set(self._destination, self._files, paths)
+            publish_set(self.destination, self._files, paths)
         self._files.clear()
         self._ended = "is closed"
-        return list(map(self._destination.locate, paths))
+        return list(map(self.destination.locate, paths))
 
     def discard(self) -> None:
         for file in self._files:
             file.discard()
-        self._destination.close()
+        self.destination.close()
         if self._spool:
             self._spool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -136,22 +145,24 @@ class ShardSet:
         records = len(offsets) - 1
         if not self._files:
             return 0
-        if not self._count:
+        if not self._num_shards:
             limit = min(int(offsets[0]) + self._max_bytes - self._files[-1].size, int(offsets[-1]))
             return max(int(offsets.searchsorted(limit, "right")) - 1, 0)
-        if len(self._files) == self._count:
+        if len(self._files) == self._num_shards:
             return records
-        end = -(-len(self._files) * max(self._rows or 0, self._count) // self._count)
+        end = -(-len(self._files) * max(self._rows or 0, self._num_shards) // self._num_shards)
         return min(end - self._added, records)
 
     def _next_file(self) -> None:
         if self._files:
             self._files[-1].finish()
         else:
-            self._destination.make_folder()
-        path = names.shard_name(self._stem, len(self._files), self._count or 0, self._suffix)
+            self.destination.make_folder()
+        path = names.shard_name(self._stem, len(self._files), self._num_shards or 0, self._suffix)
         self._files.append(
-            RecordFile(self._destination, path, self._compression, self._index, provisional=not self._count)
+            RecordFile(
+                self.destination, path, self._compression, self._index, provisional=not self._num_shards
+            )
         )
 
 

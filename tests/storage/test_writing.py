@@ -13,8 +13,8 @@ import pytest
 
 import aiotfrec
 from aiotfrec import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, encode_example, write_shards
-from aiotfrec._writer import open_shards
 from aiotfrec._writing.atomic import AtomicFile
+from aiotfrec._writing.shard_set import ShardSet
 
 from support import baseline, example, framed, ids, is_back_to, python
 
@@ -147,7 +147,7 @@ def test_frames_in_bulk_give_the_same_files(tmp_path, count, options):
     rng = np.random.default_rng(0)
     payloads = [rng.bytes(size) for size in rng.choice([0, 10, 30_000, 200_000], 40)]
     offsets = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
-    with open_shards(tmp_path / "a/x", count=count, index=True, **options) as shards:
+    with ShardSet(tmp_path / "a/x", count=count, index=True, **options) as shards:
         for first, last in itertools.pairwise([0, 0, 1, 17, 18, 40]):
             shards.add_frames(np.frombuffer(framed(*payloads), np.uint8), offsets[first : last + 1])
         paths = shards.close()
@@ -158,7 +158,7 @@ def test_frames_in_bulk_give_the_same_files(tmp_path, count, options):
 
 
 def test_a_set_that_lost_records_cannot_be_closed(tmp_path):
-    with open_shards(tmp_path / "data") as shards:
+    with ShardSet(tmp_path / "data") as shards:
         with pytest.raises(TypeError):
             shards.add([b"lost", None])
         with pytest.raises(ValueError, match="earlier write failed"):
