@@ -1,8 +1,9 @@
 """What the rest of the library knows of a file."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -62,13 +63,15 @@ class Backend(Protocol):
     Of several paths or ranges, a backend may answer only the first few.
     """
 
-    local: bool
-    lists_files: bool  # whether entries come with their `File`
-    turn: AbstractAsyncContextManager[Any]  # Held during a read, so that waiting for others is not timed.
+    local: bool = False
+    lists_files: bool = False  # whether entries come with their `File`
+    # Held during a read, so that waiting for others is not timed.
+    turn: AbstractAsyncContextManager[Any] = nullcontext()
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         """Return the files, None for each that is missing, and the seconds taken."""
 
+    @abstractmethod
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
         """List a folder. Names that do not start with `prefix` may be left out."""
 

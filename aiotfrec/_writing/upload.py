@@ -65,33 +65,21 @@ class RemoteDestination:
     def back_up(self, path: str, backup: str) -> bool:
         fs, source, target = self._connect(), self._inner(path), self._inner(backup)
         size = self._thread.call(path, lambda: _uncached(fs).size(source))
-
-        def copy() -> None:
-            if self._is_object_store:
-                _copy(fs, source, target, size)
-            else:
-                fs.mv(source, target)
-
-        self._thread.call(path, copy, size)
+        self._thread.call(path, lambda: _copy_or_move(fs, self._is_object_store, source, target, size), size)
         return True
 
     def clean_up(self, steps: Sequence[Step]) -> bool:
         fs = self._connect()
 
-        def restore(source: str, target: str) -> None:
-            if self._is_object_store:
-                _copy(fs, source, target, _uncached(fs).size(source))
-                fs.rm_file(source)
-            else:
-                fs.mv(source, target)
-
         def take_steps() -> None:
             for path, backup in steps:
                 with contextlib.suppress(FileNotFoundError):
+                    source = self._inner(backup or path)
+                    size = _uncached(fs).info(source)["size"]  # Clients differ on deleting a missing file.
                     if backup:
-                        restore(self._inner(backup), self._inner(path))
-                    elif _uncached(fs).info(self._inner(path)):  # Clients differ on deleting a missing file.
-                        fs.rm_file(self._inner(path))
+                        _copy_or_move(fs, self._is_object_store, source, self._inner(path), size)
+                    if self._is_object_store or not backup:
+                        fs.rm_file(source)
 
         return self._thread.clean_up(take_steps, len(steps))
 
@@ -210,14 +198,13 @@ class Upload:
         if not self._hidden:
             self._file.commit()
             self._file = None
-        elif self._by_copy:
-            _copy(self._fs, self._hidden, target, self._size)
+            return
+        _copy_or_move(self._fs, self._by_copy, self._hidden, target, self._size)
+        if self._by_copy:
             try:
                 self._fs.rm_file(self._hidden)
             except Exception:  # The file is whole under its name, so the write has not failed.
                 logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
-        else:
-            self._fs.mv(self._hidden, target)
         self._hidden = None
 
     def _abort(self) -> None:
@@ -234,7 +221,10 @@ class Upload:
             self._fs.rm_file(self._hidden)
 
 
-def _copy(fs: Any, source: str, target: str, size: int) -> None:
+def _copy_or_move(fs: Any, by_copy: bool, source: str, target: str, size: int) -> None:
+    if not by_copy:
+        fs.mv(source, target)
+        return
     fs.cp_file(source, target)
     # Azure may answer before a copy is done, and deleting its source would then fail it.
     for _ in range(_COPY_POLLS):

@@ -1,30 +1,26 @@
 """Files on a disk or a mount: unbuffered, positional reads, on daemon threads."""
 
-import contextlib
 import errno
 import os
 import stat
 from collections.abc import Sequence
-from typing import Any
 
 import aiofiles.os
 
 from ..._buffers import BufferPool
 from ..._format.framing.frames import Buffer
 from ..._tasks.threads import DaemonPool
-from ..files import Entry, File, Page, Request
+from ..files import Backend, Entry, File, Page, Request
 from .batched_calls import call_in_parallel, call_serially, on_thread
 from .descriptors import SharedDescriptor
 from .mounts import object_store_devices
 from .reads import FileReader, Read
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """The back end for paths."""
 
     local = True
-    lists_files = False
-    turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, threads: DaemonPool, buffers: BufferPool, max_record_bytes: int) -> None:
         self._threads, self._reader = threads, FileReader(buffers, max_record_bytes)

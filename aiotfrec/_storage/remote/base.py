@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..._format.framing.frames import Buffer
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..failures import is_missing
-from ..files import ChangedError, File, Page, Request
+from ..files import Backend, ChangedError, File, Request
 from ..urls import public, scheme_of
 
 
@@ -40,11 +40,9 @@ class Identity(NamedTuple):
     ranges: bool = True  # whether the server honours `Range`
 
 
-class RemoteBackend(ABC):
+class RemoteBackend(Backend):
     """The base of the back ends for URLs. It answers one request after another; `Storage` overlaps them."""
 
-    local = False
-    lists_files = False
     per_host = False  # whether a client is tied to one host or archive
     turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
@@ -59,15 +57,13 @@ class RemoteBackend(ABC):
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         start = time.perf_counter()
-        files: list[File | None] = []
-        for path in paths:
-            try:
-                files.append(await self._stat(path))
-            except Exception as error:
-                if not is_missing(error):
-                    raise
-                files.append(None)
-        return files, time.perf_counter() - start
+        try:
+            file = await self._stat(paths[0])
+        except Exception as error:
+            if not is_missing(error):
+                raise
+            file = None
+        return [file], time.perf_counter() - start
 
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         start = time.perf_counter()
@@ -78,12 +74,6 @@ class RemoteBackend(ABC):
                 raise OSError(errno.EIO, f"asked for {size} bytes at {offset}, but got {len(data)}")
             results.append(Buffer(memoryview(data)))
         return results, time.perf_counter() - start
-
-    @abstractmethod
-    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page: ...
-
-    def forget(self, file: File) -> None:  # noqa: B027
-        """Nothing stays open for a file."""
 
     async def aclose(self) -> None:
         await self._closing.aclose()
