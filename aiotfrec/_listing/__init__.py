@@ -1,1 +1,5 @@
-"""From a pattern to files: globs, folders, name@N, and what the names of files and shards mean."""
+"""From a pattern to files, through a `Storage`.
+
+`find` expands a caller's paths, folders, globs and name@N. `names` says what a name means, and `contents`
+looks into a file whose name leaves a doubt. `shard_sets` finds the gaps and duplicates in the result.
+"""
