@@ -180,7 +180,7 @@ class Google(Handler):
     def route(self, path):
         name = path.partition("/b/box/o")[2][1:]
         if path.startswith("/upload/"):
-            return "write", lambda: self.store(self.query["name"], 200)
+            return "write", self.upload
         if not name:
             return "list", self.listing
         stored = self.server.objects.get(name)
@@ -200,6 +200,13 @@ class Google(Handler):
             "generation": str(item.generation),
             "etag": item.revision,
         }
+
+    def upload(self):
+        """The body has two parts: the object's metadata, and its content."""
+        boundary = b"\n--" + self.headers.get_param("boundary").encode()
+        about, data = (part.partition(b"\n\n")[2] for part in self.body.split(boundary)[:2])
+        name = json.loads(about)["name"]
+        self.send(200, json.dumps(self.about(name, self.server.put(name, data))))
 
     def media(self, stored):
         if stored and stored.encoding and "gzip" not in self.headers.get("Accept-Encoding", ""):

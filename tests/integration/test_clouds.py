@@ -13,6 +13,7 @@ import pytest
 import aiotfrec
 from aiotfrec import Limits, StorageError, stream
 from aiotfrec._cli import _run
+from aiotfrec._format.framing.index import SIDECAR_MAGIC
 from aiotfrec._storage.storage import Storage
 
 from clouds import Cloud
@@ -287,7 +288,15 @@ def test_an_index_is_written_beside_its_file(cloud):
     fill(cloud, "set/x")
     flags = [f"--storage-option={name}={value}" for name, value in cloud.options.items()]
     assert _run(["index", f"{cloud.root}/set", *flags]) == 0
-    assert cloud.objects["set/x.aioidx"].data
+    assert cloud.objects["set/x.aioidx"].data.startswith(SIDECAR_MAGIC)
+    assert cloud.log.count("write") == 1
+
+
+@on("http")
+def test_no_index_is_sent_to_a_web_server(cloud, capsys):
+    fill(cloud, "set/x")
+    assert _run(["index", f"{cloud.root}/set"]) == 2
+    assert "x.aioidx cannot be written: its file system is read-only" in capsys.readouterr().err
 
 
 @on("s3")

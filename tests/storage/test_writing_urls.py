@@ -186,6 +186,19 @@ def test_older_shards_are_named(caplog):
     assert "train-00001-of-00002.tfrecord" in caplog.text
 
 
+def test_only_shards_named_as_ours_count_as_older(memory, caplog):
+    memory.pipe({f"a/train{mark}00001-of-00004": b"other" for mark in ("_", ".", "-more-")})
+    write_shards("memory://a/train", ROWS, 2)
+    assert not caplog.text
+
+
+def test_the_index_command_writes_the_same_sidecars(memory):
+    write_shards("memory://a/train", ROWS, 3, index=True)
+    write_shards("memory://b/train", ROWS, 3)
+    assert _run(["index", "memory://b"]) == 0
+    assert content(memory, "a") == content(memory, "b")
+
+
 def test_repair(memory, tmp_path, capsys):
     (path,) = make_files(tmp_path, [4])
     flip(path, offset_of(1))
