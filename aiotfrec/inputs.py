@@ -14,11 +14,10 @@ from ._errors import OutOfRangeError
 from ._format.framing.frames import FRAME_BYTES
 from ._options import Limits, whole_number
 from ._ragged import object_array
-from ._spec.files import KnownFile
+from ._spec.files import KnownFile, make_spec
 from ._spec.options import StreamOptions
 from ._spec.sources import PreparedSource
 from ._spec.stream_spec import StreamSpec
-from ._storage.files import public
 from ._stream import Stream
 from ._tasks.coordinator import Coordinator, current_coordinator
 from ._tasks.queues import FIFOQueue, RandomShuffleQueue
@@ -102,7 +101,7 @@ class TFRecordReader:
             while len(self._ready) < n and (self._name is not None or not self._ready):
                 if self._name is None:
                     self._name, self._offset, self._state = os.fsdecode(await queue.get()), 0, None
-                    self._shown = public(self._name)
+                    self._shown = make_spec(self._name).paths[0]
                 try:
                     await self._fetch(self._name)
                 except Exception:

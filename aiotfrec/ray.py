@@ -23,7 +23,6 @@ from ._spec.files import KnownFile, make_spec
 from ._spec.options import StreamOptions
 from ._spec.sources import PreparedSource, Source
 from ._spec.stream_spec import StreamSpec, lone_source
-from ._storage.files import public
 from ._stream import Stream
 
 try:
@@ -166,7 +165,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
                 BlockMetadata(
                     num_rows=None,
                     size_bytes=sum(part.size for part in group),
-                    input_files=[public(part.address) for part in group],
+                    input_files=make_spec([part.address for part in group]).paths,
                     exec_stats=None,
                 ),
             )

@@ -6,16 +6,17 @@ from typing import Any
 import click
 
 from .._dataset.verify import FileReport, verify_files
+from .._format.framing.frame_batch import FrameBatch
 from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
-from .._listing.contents import check_records_target
 from .._listing.names import listed
 from .._listing.shard_sets import absent_shards, duplicates, missing_shards
 from .._spec.files import FileSpec
-from .._storage.files import File, public
-from .._storage.places import place_of
+from .._storage.files import File
+from .._storage.urls import public
 from .._writing.record_file import RecordFile, destination_of, writing_compression
+from .._writing.targets import check_records_target, place_of
 from .options import command
 from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
 
@@ -101,7 +102,7 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
                 if isinstance(piece, CorruptRange):
                     losses.append(piece)
                 else:
-                    await io.workers.decode.submit(new.add_chunk, piece)
+                    await io.workers.decode.submit(new.add_frames, *FrameBatch.of(piece))
                     records += len(piece)
         return records, losses
 

@@ -9,10 +9,10 @@ from .._format.framing.index import SIDECAR_SUFFIX
 from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._listing import names
-from .._listing.contents import check_index_targets
-from .._storage.files import File, is_url, public
-from .._storage.places import place_of
+from .._storage.files import File
+from .._storage.urls import is_url, public
 from .._tasks.parallel import map_parallel
+from .._writing.targets import check_index_targets, place_of
 
 RECORD_COMPRESSIONS = ("none", "gzip", "zlib")
 PARQUET_COMPRESSIONS = ("none", "gzip", "snappy", "zstd", "lz4", "brotli")
@@ -70,8 +70,9 @@ class Target:
         """Return the paths of the shards with this prefix, given the names in its folder."""
         stem = os.path.basename(names.split_suffix(self.path)[0])
         folder = self.path.removesuffix(os.path.basename(self.path))
-        sets = names.shard_sets(filter(names.is_data, neighbours))
-        return [folder + name for key, found in sets.items() if key[0] == stem for name in found.values()]
+        return [
+            folder + name for name in filter(names.is_data, neighbours) if names.shard_prefix(name) == stem
+        ]
 
 
 async def check_target(

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 from .._listing.find import find_files
 from .._options import MIB, Limits
 from .._spec.files import FileSpec, KnownFile
-from .._storage.files import File, public
+from .._storage.files import File
 from .._storage.storage import Storage
+from .._storage.urls import public
 from .._tasks.coordinator import Coordinator
 from .._tasks.limiter import Limiter
 from .._tasks.loop_thread import LoopThread

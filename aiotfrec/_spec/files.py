@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._listing.find import as_patterns
 from .._options import Limits, check_type, compression_name
 from .._paths import Files
-from .._storage.files import public
+from .._storage.urls import public
 
 
 class KnownFile(NamedTuple):
@@ -31,10 +31,15 @@ class FileSpec:
     limits: Limits
     known: tuple[KnownFile, ...] | None = None  # If given, each pattern is the name of one file.
 
+    @property
+    def paths(self) -> list[str]:
+        """The patterns for people: without any login."""
+        return list(map(public, self.patterns))
+
     def shown(self, most: int) -> str:
-        """Name the first patterns, without any login, for a `repr`."""
-        first, more = self.patterns[:most], len(self.patterns[most:])
-        return ", ".join(repr(public(pattern)) for pattern in first) + f" and {more} more" * bool(more)
+        """Name the first few, for a `repr`."""
+        more = len(self.patterns[most:])
+        return ", ".join(map(repr, self.paths[:most])) + f" and {more} more" * bool(more)
 
 
 def make_spec(

@@ -15,7 +15,7 @@ class UserFunction:
     """A function of the caller's, and how to call it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = partial(function)  # An object of our own, which `weakly` can refer to.
+        self._function: Callable[..., Any] = partial(function)  # our own object, for `weakly` to refer to
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.takes_rng = _takes_rng(function)
 

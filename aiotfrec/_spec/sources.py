@@ -11,7 +11,7 @@ from .._format.decode.decoder import AnyDecoder
 from .._listing.find import Patterns, as_patterns
 from .._listing.names import listed
 from .._paths import Files
-from .._storage.files import public
+from .._storage.urls import public
 from .files import KnownFile
 
 

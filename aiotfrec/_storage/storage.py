@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pkgutil
 import re
 import time
 from collections import Counter, defaultdict, deque
@@ -14,24 +15,18 @@ from typing import Any, TypeVar
 from .._buffers import BufferPool
 from .._errors import StorageError
 from .._format.framing.frames import Buffer
-from .._listing.globbing import glob_path, glob_url, without_aliases
 from .._options import MIB, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
-from .files import Backend, Entry, File, Page, Request, is_url, public, split_url
+from .files import Backend, Entry, File, Page, Request
 from .local.backend import LocalBackend
 from .local.batched_calls import on_thread
-from .remote.any_fsspec import FsspecBackend
-from .remote.azure import AzureBackend
 from .remote.base import RemoteBackend, filesystem_class
 from .remote.download_cache import DownloadCache
-from .remote.gcs import GCSBackend
-from .remote.http import HTTPBackend
-from .remote.hub import HubBackend
-from .remote.s3 import S3Backend
 from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
+from .urls import is_url, public, scheme_of, split_url
 
 T = TypeVar("T")
 
@@ -39,16 +34,6 @@ _FAST_SECONDS = 0.002  # Below this a request costs less than handing it to a th
 _MIN_FILES_TO_LIST = 4
 _FILES_PER_PAGE = 100  # A page of 1,000 names costs about as much as asking for this many files.
 _NOT_AS_LISTED = re.compile(r"[?#]|[^:]//|/$")  # a version, or another spelling
-# By how a URL starts; the first match counts.
-_BACKENDS: dict[tuple[str, ...], Callable[..., RemoteBackend]] = {
-    ("http://", "https://"): HTTPBackend,
-    ("s3://", "s3a://"): S3Backend,
-    ("gs://", "gcs://"): GCSBackend,
-    ("az://", "abfs://", "abfss://"): AzureBackend,
-    ("hf://buckets/",): FsspecBackend,
-    ("hf://",): HubBackend,
-    ("",): FsspecBackend,
-}
 
 
 class Storage:
@@ -111,24 +96,6 @@ class Storage:
         found = [entry async for page in self._pages(folder, prefix) for entry in page]
         return list({(entry.path, entry.is_folder): entry for entry in found}.values())  # Pages may overlap.
 
-    async def children(self, folder: str) -> list[str]:
-        return [entry.path for entry in await self.entries(folder)]
-
-    async def glob(self, pattern: str) -> list[Entry]:
-        """Return what matches, in order."""
-        if is_url(pattern):
-            return await glob_url(self.entries, pattern)
-        paths = await self._retry.until_done(pattern, partial(on_thread, self.threads, glob_path, pattern))
-        return [Entry(os.path.basename(path), path) for path in sorted(set(paths) - {""})]
-
-    async def without_aliases(self, pattern: str, files: list[File]) -> list[File]:
-        """Drop the matches of a pattern that are other matches again, seen through a link to a folder."""
-        paths = [file.path for file in files]
-        if is_url(pattern) or len(set(map(os.path.dirname, paths))) < 2:
-            return files
-        kept = await self._retry.until_done(pattern, partial(on_thread, self.threads, without_aliases, paths))
-        return [file for file in files if file.path in kept]
-
     async def read_range(self, file: File, offset: int, size: int) -> bytes:
         """Return up to `size` bytes: fewer at the end of the file."""
         size = min(size, file.size - offset)
@@ -174,10 +141,6 @@ class Storage:
 
         return await self._retry.retry_rest(read, requests, outcomes)
 
-    async def write(self, path: str, data: bytes) -> None:
-        """Write a small file, all or nothing."""
-        await self._retry.until_done(path, partial(self._backend(path).write, path, data))
-
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1
@@ -200,6 +163,10 @@ class Storage:
         async with asyncio.timeout(self._limits.read_timeout):
             return await on_thread(self.threads, function, *args)
 
+    async def retried(self, path: str, function: Callable[..., T], *args: Any) -> T:
+        """Like `blocking`, for a call that may be repeated. An error names `path`."""
+        return await self._retry.until_done(path, partial(on_thread, self.threads, function, *args))
+
     async def aclose(self) -> None:
         try:
             for backend in (self._local, *self._remote.values()):
@@ -211,10 +178,9 @@ class Storage:
     def _backend(self, path: str) -> Backend:
         if not is_url(path):
             return self._local
-        starts = next(starts for starts in _BACKENDS if path.startswith(starts))
-        kind, (protocol, _, rest) = _BACKENDS[starts], path.partition("://")
-        tied = ""
-        if kind in (AzureBackend, FsspecBackend):  # Their clients are tied to an archive or a host.
+        kind: type[RemoteBackend] = pkgutil.resolve_name(f"{__package__}.remote.{scheme_of(path).backend}")
+        (protocol, _, rest), tied = path.partition("://"), ""
+        if kind.per_host:
             tail = split_url(path)[2]
             tied = tail if tail.startswith("::") else rest.partition("/")[0]
         key = f"{protocol}://{tied}"

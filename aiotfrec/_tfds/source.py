@@ -17,7 +17,7 @@ from .._paths import PathLike
 from .._spec.files import FileSpec, KnownFile
 from .._spec.source_spec import Slices
 from .._spec.sources import PreparedSource
-from .._storage.files import public
+from .._storage.urls import public
 from .decode import NestingDecoder
 from .folder import INFO, find_folder, read_json, read_text
 from .layout import Leaf, Unknown, leaves

@@ -3,27 +3,14 @@
 import contextlib
 import errno
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Sequence
 from typing import IO
 
-from .._storage.files import is_url, public
+from .._storage.urls import is_url, local_path, public
 from .no_rename import SpooledFile, can_rename
-from .outputs import Output, Ranges, Step, errors_name, unfinished_name, write_small
-
-_FILE_URL = re.compile(r"^(file|local)://(localhost(?=/))?")
-
-
-def local_path(path: str) -> str | None:
-    """Return the path that a path or a file:// URL stands for, and None for any other URL."""
-    path = _local(path)
-    return None if is_url(path) else path
-
-
-def _local(path: str) -> str:
-    return _FILE_URL.sub("", path)
+from .outputs import Ranges, Step, errors_name, unfinished_name
 
 
 class AtomicFile:
@@ -81,17 +68,27 @@ class LocalDestination:
 
     def __init__(self, path: str) -> None:
         # Fixed now, since the program may change its working directory while it writes.
-        self._start = "" if os.path.isabs(_local(path)) else os.getcwd()
+        self._start = "" if os.path.isabs(local_path(path) or "") else os.getcwd()
         self._folder = os.path.dirname(self._absolute(path))
         self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
 
-    def create(self, path: str, provisional: bool = False) -> Output:
+    def create(self, path: str, provisional: bool = False) -> AtomicFile | SpooledFile:
         path = self._absolute(path)
         _check_replaceable(path)
         if can_rename(os.path.dirname(os.path.realpath(path))):
             return AtomicFile(path)
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
         return SpooledFile(path, self._spool)
+
+    def write_small(self, path: str, data: bytes) -> None:
+        file = self.create(path)
+        try:
+            file.write(data)
+            file.finish(durable=False)
+            file.publish()
+        except BaseException:
+            file.discard()
+            raise
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self._absolute(path))
@@ -145,7 +142,7 @@ class LocalDestination:
                 self._spool.close()
 
     def _absolute(self, path: str) -> str:
-        return os.path.join(self._start, _local(path))
+        return os.path.join(self._start, local_path(path) or "")
 
 
 def _check_replaceable(path: str) -> None:
@@ -160,4 +157,4 @@ def write_whole(path: str, data: bytes) -> None:
     if is_url(path):
         raise ValueError(f"{public(path)}: only a local or mounted file can be written here")
     with contextlib.closing(LocalDestination(path)) as destination:
-        write_small(destination, path, data)
+        destination.write_small(path, data)

@@ -19,8 +19,8 @@ from .._errors import logger
 from .._format.framing.frames import HEADER_BYTES, frame
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._listing import names
-from .._storage.files import public
-from .outputs import Destination, Step, backup_path, write_small
+from .._storage.urls import public
+from .outputs import Destination, Step, backup_path
 from .record_file import RecordFile
 
 _TRUNCATED = frame(b"")[:HEADER_BYTES]
@@ -79,7 +79,7 @@ class _Replacement:
         if self._existed(last):
             self._back_up(last)
             if not self._delete(last):  # A shard that reads as damaged marks the set just as well.
-                write_small(self._destination, last, _TRUNCATED)
+                self._destination.write_small(last, _TRUNCATED)
                 return
         shards = self._paths[-2::-1]
         for path in filter(self._existed, [*(path + SIDECAR_SUFFIX for path in self._paths), *shards]):
@@ -126,12 +126,11 @@ class _Replacement:
 
 
 def _warn_of_older_sets(paths: list[str], present: set[str]) -> None:
-    ours = set(map(os.path.basename, paths))
-    ((stem, _, _),) = names.shard_sets(ours)
-    sets = names.shard_sets(name for name in present - ours if not names.is_ours(name))
-    if older := [name for key, found in sets.items() if key[0] == stem for name in found.values()]:
+    prefix = names.shard_prefix(os.path.basename(paths[0])) or ""
+    others = present - set(map(os.path.basename, paths))
+    if older := [name for name in others if names.shard_prefix(name) == prefix and not names.is_ours(name)]:
         logger.warning(
             "older shards of %s remain, and a glob would read them too: %s",
-            public(os.path.join(os.path.dirname(paths[0]), stem)),
+            public(os.path.join(os.path.dirname(paths[0]), prefix)),
             names.listed(sorted(older)),
         )

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
 from .._format.framing.inflate import WINDOW_BITS
-from .._format.framing.records import Chunk
 from .._listing import names
 from .._options import MIB, compression_name
-from .._storage.files import public
-from .atomic import LocalDestination, local_path
-from .outputs import Destination, Output, write_small
+from .._storage.urls import local_path, public
+from .atomic import LocalDestination
+from .outputs import Destination, Output
 from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
@@ -77,11 +76,6 @@ class RecordFile:
         for start in range(first, end, _BUFFER_BYTES):
             self._append(frames[start : min(start + _BUFFER_BYTES, end)])
 
-    def add_chunk(self, chunk: Chunk) -> None:
-        if self._indexer:
-            self._indexer.add_many(self.size - int(chunk.starts[0]), chunk.starts)
-        self._append(chunk.data[chunk.offset - chunk.base : chunk.stop])
-
     def _append(self, framed: bytes | memoryview) -> None:
         self.size += len(framed)
         self._buffer += framed
@@ -116,7 +110,7 @@ class RecordFile:
             self._destination.remove(sidecar)
         sample = self._file.publish(sample_ranges(size) if self._index else ())
         if self._index:
-            write_small(self._destination, sidecar, self._index.to_bytes(size, sample_digest(sample)))
+            self._destination.write_small(sidecar, self._index.to_bytes(size, sample_digest(sample)))
 
     def discard(self) -> None:
         self._forgotten.detach()

@@ -15,15 +15,12 @@ from typing import Any
 
 from .._errors import logger
 from .._options import MIB
-from .._storage.files import public, split_query
 from .._storage.remote.base import filesystem_class
+from .._storage.urls import public, scheme_of, split_query
 from .outputs import Output, Ranges, Step, unfinished_name
 from .upload_thread import UploadThread
 
 _PART_BYTES = 16 * MIB  # S3 takes 10,000 parts, so 156 GiB.
-_S3 = ("s3://", "s3a://")
-# These have no folders to make, and `makedirs` would create a bucket. Their `mv` takes names for globs.
-_OBJECT_STORES = (*_S3, "gs://", "gcs://", "az://", "abfs://", "abfss://", "hf://", "memory://")
 _COPY_POLL_SECONDS, _COPY_POLLS = 0.5, 360
 
 
@@ -35,17 +32,24 @@ class RemoteDestination:
             raise ValueError(
                 f"{public(url)} cannot be written with a query in its URL; logins go in storage_options"
             )
+        scheme = scheme_of(url.rpartition("::")[2])
+        if scheme.web:
+            raise ValueError(f"{public(url)} cannot be written: its file system is read-only")
         if url.endswith("/"):
             raise ValueError(f"{public(url)} cannot be written: the URL must end in a file's name")
         self._url, self._options = url, dict(options or {})
-        self._is_object_store = url.rpartition("::")[2].startswith(_OBJECT_STORES)
+        self._is_object_store = scheme.flat
         self._thread = UploadThread(self._options)
         self._fs: Any = None
         self._folder = ""
 
     def create(self, path: str, provisional: bool = False) -> Output:
-        fs, in_place = self._connect(), self._url.startswith(_S3) and not provisional
+        fs, in_place = self._connect(), scheme_of(self._url).hidden_uploads and not provisional
         return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+
+    def write_small(self, path: str, data: bytes) -> None:
+        fs = self._connect()
+        self._thread.call(path, lambda: fs.pipe_file(self._inner(path), data))
 
     def exists(self, path: str) -> bool:
         fs = self._connect()
@@ -61,33 +65,21 @@ class RemoteDestination:
     def back_up(self, path: str, backup: str) -> bool:
         fs, source, target = self._connect(), self._inner(path), self._inner(backup)
         size = self._thread.call(path, lambda: _uncached(fs).size(source))
-
-        def copy() -> None:
-            if self._is_object_store:
-                _copy(fs, source, target, size)
-            else:
-                fs.mv(source, target)
-
-        self._thread.call(path, copy, size)
+        self._thread.call(path, lambda: _copy_or_move(fs, self._is_object_store, source, target, size), size)
         return True
 
     def clean_up(self, steps: Sequence[Step]) -> bool:
         fs = self._connect()
 
-        def restore(source: str, target: str) -> None:
-            if self._is_object_store:
-                _copy(fs, source, target, _uncached(fs).size(source))
-                fs.rm_file(source)
-            else:
-                fs.mv(source, target)
-
         def take_steps() -> None:
             for path, backup in steps:
                 with contextlib.suppress(FileNotFoundError):
+                    source = self._inner(backup or path)
+                    size = _uncached(fs).info(source)["size"]  # Clients differ on deleting a missing file.
                     if backup:
-                        restore(self._inner(backup), self._inner(path))
-                    elif _uncached(fs).info(self._inner(path)):  # Clients differ on deleting a missing file.
-                        fs.rm_file(self._inner(path))
+                        _copy_or_move(fs, self._is_object_store, source, self._inner(path), size)
+                    if self._is_object_store or not backup:
+                        fs.rm_file(source)
 
         return self._thread.clean_up(take_steps, len(steps))
 
@@ -158,7 +150,7 @@ class Upload:
         if len(self._part) >= _PART_BYTES:
             self._send_part()
 
-    def finish(self, durable: bool = True) -> None:
+    def finish(self) -> None:
         self._send_part()
         self._wait_for_part()
         self._thread.call(self._url, self._close, self._size)
@@ -206,14 +198,13 @@ class Upload:
         if not self._hidden:
             self._file.commit()
             self._file = None
-        elif self._by_copy:
-            _copy(self._fs, self._hidden, target, self._size)
+            return
+        _copy_or_move(self._fs, self._by_copy, self._hidden, target, self._size)
+        if self._by_copy:
             try:
                 self._fs.rm_file(self._hidden)
             except Exception:  # The file is whole under its name, so the write has not failed.
                 logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
-        else:
-            self._fs.mv(self._hidden, target)
         self._hidden = None
 
     def _abort(self) -> None:
@@ -230,7 +221,10 @@ class Upload:
             self._fs.rm_file(self._hidden)
 
 
-def _copy(fs: Any, source: str, target: str, size: int) -> None:
+def _copy_or_move(fs: Any, by_copy: bool, source: str, target: str, size: int) -> None:
+    if not by_copy:
+        fs.mv(source, target)
+        return
     fs.cp_file(source, target)
     # Azure may answer before a copy is done, and deleting its source would then fail it.
     for _ in range(_COPY_POLLS):

@@ -4,7 +4,7 @@ import pickle
 
 import pyarrow as pa
 import pytest
-from test_sources_everywhere import Nested
+from test_sources_everywhere import nested
 
 import aiotfrec.ray
 from aiotfrec import DataLossError, FixedLenFeature, VarLenFeature
@@ -90,7 +90,7 @@ def test_a_source_brings_its_own_options(tmp_path):
 
 
 def test_a_source_with_its_own_decoder_and_files(tmp_path):
-    assert column(read_tasks(Nested(make_files(tmp_path, [3, 2])), None), "outer/id") == [3, 4]
+    assert column(read_tasks(nested(make_files(tmp_path, [3, 2])), None), "outer/id") == [3, 4]
 
 
 @pytest.mark.parametrize("field", [{"filter": len}, {"flat_map": len}, {"subset": slice(2)}])

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
-from ..files import Entry, File, Page, child_url, split_url
+from ..files import Entry, File, Page
+from ..urls import child_url, scheme_of, split_url
 from .base import Identity, RemoteBackend, check_version, validators
 
 T = TypeVar("T")
@@ -26,12 +27,14 @@ _VERSION_FIELDS = (
 class FsspecBackend(RemoteBackend):
     """A file system whose reads say nothing of the version, so each is followed by a look at the file."""
 
+    per_host = True
+
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
         super().__init__(url, options, limits, threads)
         self._lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        # An archive has one file position, a cache shows files that it is still filling, and FTP has
-        # one connection. The threads need a lock too, since a call that has timed out goes on.
-        if "::" in url or url.startswith(("tar:", "libarchive:", "ftp:")):
+        # In a chain, an archive has one file position, and a cache shows files that it is still filling.
+        # The threads need a lock too, since a call that has timed out goes on.
+        if "::" in url or scheme_of(url).serial:
             self.turn, self._lock = asyncio.Lock(), threading.Lock()
 
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
@@ -42,9 +45,6 @@ class FsspecBackend(RemoteBackend):
             return [Entry(name, child_url(folder, name), kind == "directory") for name, kind in named]
 
         return Page(await self._call(entries, folder))
-
-    async def write(self, path: str, data: bytes) -> None:
-        await self._call(lambda fs, inner: fs.pipe_file(inner, data), path)
 
     async def _connect(self) -> Any:
         from fsspec.archive import AbstractArchiveFileSystem

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +13,8 @@ from ..._format.framing.frames import Buffer
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..failures import is_missing
-from ..files import ChangedError, File, Page, Request, public
-
-_EXTRAS = {
-    **dict.fromkeys(("s3", "s3a", "http", "https"), ("s3fs and aiohttp", "remote")),
-    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
-    "hf": ("huggingface_hub", "hf"),
-}
+from ..files import Backend, ChangedError, File, Request
+from ..urls import public, scheme_of
 
 
 def filesystem_class(url: str) -> Any:
@@ -33,8 +27,8 @@ def filesystem_class(url: str) -> Any:
     try:
         return fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        if protocol in _EXTRAS:
-            raise missing_extra(f"Using {protocol}:// URLs", *_EXTRAS[protocol]) from error
+        if needs := scheme_of(f"{protocol}://").needs:
+            raise missing_extra(f"Using {protocol}:// URLs", *needs) from error
         raise  # fsspec's message names the package.
 
 
@@ -46,11 +40,10 @@ class Identity(NamedTuple):
     ranges: bool = True  # whether the server honours `Range`
 
 
-class RemoteBackend(ABC):
+class RemoteBackend(Backend):
     """The base of the back ends for URLs. It answers one request after another; `Storage` overlaps them."""
 
-    local = False
-    lists_files = False
+    per_host = False  # whether a client is tied to one host or archive
     turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
@@ -64,15 +57,13 @@ class RemoteBackend(ABC):
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         start = time.perf_counter()
-        files: list[File | None] = []
-        for path in paths:
-            try:
-                files.append(await self._stat(path))
-            except Exception as error:
-                if not is_missing(error):
-                    raise
-                files.append(None)
-        return files, time.perf_counter() - start
+        try:
+            file = await self._stat(paths[0])
+        except Exception as error:
+            if not is_missing(error):
+                raise
+            file = None
+        return [file], time.perf_counter() - start
 
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         start = time.perf_counter()
@@ -83,15 +74,6 @@ class RemoteBackend(ABC):
                 raise OSError(errno.EIO, f"asked for {size} bytes at {offset}, but got {len(data)}")
             results.append(Buffer(memoryview(data)))
         return results, time.perf_counter() - start
-
-    @abstractmethod
-    async def list_page(self, folder: str, prefix: str, token: str | None) -> Page: ...
-
-    @abstractmethod
-    async def write(self, path: str, data: bytes) -> None: ...
-
-    def forget(self, file: File) -> None:  # noqa: B027
-        """Nothing stays open for a file."""
 
     async def aclose(self) -> None:
         await self._closing.aclose()
