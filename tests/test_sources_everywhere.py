@@ -28,10 +28,13 @@ TABLE = pa.table(
 )
 
 
+def nesting_decoder():
+    return NestingDecoder([Leaf(("outer", "id"), ID, itemgetter("id"))])
+
+
 def nested(paths):
     """Return a source with a decoder of its own, as one of TensorFlow Datasets has."""
-    leaves = [Leaf(("outer", "id"), ID, itemgetter("id"))]
-    return PreparedSource(paths[1:], make_decoder=lambda: NestingDecoder(leaves))
+    return PreparedSource(paths[1:], make_decoder=nesting_decoder)
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_a_source_brings_its_own_options(tmp_path):
         column(read_tasks(aiotfrec.Source(files, compression="none")))
 
 
-def test_a_source_with_its_own_decoder_and_files(tmp_path):
+def test_a_source_with_its_own_decoder(tmp_path):
     assert column(read_tasks(nested(make_files(tmp_path, [3, 2])), None), "outer/id") == [3, 4]
 
 
