@@ -97,10 +97,9 @@ def _decoded(io: IOContext, plan: SourcePlan, batch_size: int | None, identify: 
     io.tasks.spawn(_run(partial(read, records, io, plan), records), "source")
     decoding = _start(io, submit_decodes, records, io, plan.decoder, batch_size, identify, plan.seed)
     columns = _start(io, collect_decodes, decoding, io)
+    columns = _start(io, raise_failures, columns, plan.source.files.skip)
     if plan.source.files.skip:
         columns = _start(io, skip_failures, columns, io.metrics, resumed=plan.spec.start.batches > 0)
-    else:
-        columns = _start(io, raise_failures, columns)
     return _start(io, end_epoch_before_error, columns) if plan.spec.one_by_one else columns
 
 

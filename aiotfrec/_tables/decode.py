@@ -10,7 +10,6 @@ import pyarrow as pa
 from .._buffers import Allowance
 from .._errors import DecodeError
 from .._features import BYTES, FeatureMap, VarLenFeature
-from .._format.decode import fallback
 from .._format.decode.decoder import AnyDecoder, Decoded, Decoder
 from .._format.decode.engines import Empty, Source
 from .._format.decode.fields import Field
@@ -58,10 +57,7 @@ class ArrowDecoder(Decoder):
 
 
 class TableDecoder(ArrowDecoder):
-    """The decoder of `arrow.read`. A missing list is null, and the columns in `text` are strings.
-
-    A table's columns are fixed before its first row, so a feature that the sample lacked is an error.
-    """
+    """The decoder of `arrow.read`. A missing list is null, and the columns in `text` are strings."""
 
     def __init__(
         self,
@@ -72,7 +68,6 @@ class TableDecoder(ArrowDecoder):
     ) -> None:
         super().__init__(features, sequence_features, inferred)
         self._text = text
-        self._keys = {(field.name, field.is_list) for field in self.fields}
         stored_as_bytes = [field.name for field in self.fields if field.dtype == BYTES and not field.codec]
         for name in text:
             if name not in stored_as_bytes and self.fields:
@@ -94,14 +89,6 @@ class TableDecoder(ArrowDecoder):
                 for row in range(len(column)):
                     if not _is_utf8(column[row : row + 1]):
                         bad.setdefault(row, DecodeError(problem, feature=field.name))
-
-    def _check_keys(self, message: Any) -> None:
-        for is_list in (False, True):
-            for name, value in sorted(fallback.map_of(message, is_list).items()):
-                steps = value.feature if is_list else [value]
-                if (name, is_list) not in self._keys and any(step.WhichOneof("kind") for step in steps):
-                    advice = fallback.advice(name, is_list, steps)
-                    raise DecodeError(f"has no column in the table{advice}", feature=name)
 
 
 def _is_utf8(column: Any) -> bool:

@@ -95,13 +95,38 @@ def test_a_later_contradiction_shows_what_to_declare(tmp_path, small_sample):
     assert "'x': VarLenFeature('int64')" in str(error)
 
 
-def test_a_later_key_is_logged_once(tmp_path, small_sample, caplog):
-    rows = [encode_example({"x": 1})] * 2000 + [
-        encode_sequence_example({"x": 1, "new": 2}, {"list": [1]})
-    ] * 2000
-    source = stream(write(tmp_path / "data", rows), epochs=2, limits=Limits(buffer_bytes=1))
-    assert sum(len(batch["x"]) for batch in source) == 8000
-    assert (caplog.text.count("'new'"), caplog.text.count("'list'")) == (1, 1)
+@pytest.mark.parametrize(
+    "options", [{}, {"on_corrupt": "skip"}, {"on_corrupt": "skip", "filter": lambda b: b["x"] > 0}]
+)
+@pytest.mark.parametrize(
+    ("late", "argument"),
+    [
+        (encode_example({"x": 1, "new": 2}), "features"),
+        (encode_example({"new": 2}), "features"),
+        (encode_sequence_example({"x": 1}, {"new": [1]}), "sequence_features"),
+    ],
+)
+def test_a_feature_that_the_sample_missed_is_never_dropped(tmp_path, small_sample, late, argument, options):
+    path = write(tmp_path / "data", [encode_example({"x": 1})] * 2000 + [late] * 9)
+    got, error = until_error(stream(path, batch_size=100, **options), DecodeError)
+    assert (len(got), type(error), error.path, error.record) == (20, DecodeError, str(path), 2000)
+    assert error.feature == "new" and f"as {argument}=, with 'new': VarLenFeature('int64')" in str(error)
+    with aiotfrec.open_indexed(path) as indexed, pytest.raises(DecodeError, match=r"record 2001.*'new'"):
+        indexed.take([2001])
+
+
+def test_damage_before_a_missed_feature_is_still_skipped(tmp_path, small_sample):
+    good = [encode_example({"x": 1})] * 1000
+    path = write(tmp_path / "data", [*good, b"junk", *good, encode_example({"x": 1, "new": 2})])
+    source = stream(path, batch_size=100, on_corrupt="skip")
+    got, error = until_error(source, DecodeError)
+    assert (len(got), error.record, source.stats().skipped) == (20, 2001, 1)
+
+
+def test_a_later_key_with_no_list_loses_nothing(tmp_path, small_sample):
+    keyed = encode_example({"x": 1}) + b"\n\x07\n\x05\n\x01k\x12\x00"
+    path = write(tmp_path / "data", [encode_example({"x": 1})] * 2000 + [keyed])
+    assert sum(len(batch["x"]) for batch in stream(path)) == 2001
 
 
 @pytest.mark.parametrize("payload", [b"plain text", b"\x09" + bytes(8) + b"\x10\x05", b""])

@@ -1,13 +1,12 @@
 """From records to columns, and from columns to batches."""
 
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..._buffers import Allowance
-from ..._errors import DecodeError, logger
+from ..._errors import DecodeError
 from ..._features import BYTES, FeatureMap
 from ..._native import backend
 from ..._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
@@ -29,7 +28,6 @@ from .fields import Field, Layout, compile_fields, feature_maps
 from .padded import Batching, Padded, padded_lengths
 from .portable import PortableEngine
 
-_MAX_LOGGED_KEYS = 100
 _ENGINES: dict[str, type[NativeEngine | PortableEngine]] = {
     "native": NativeEngine,
     "portable": PortableEngine,
@@ -41,6 +39,10 @@ Decoded: TypeAlias = tuple[list[Any], dict[int, DecodeError]]
 
 # What the decoder takes besides the arrays that it allocates itself, in bytes:
 _VARIABLE_ROW_BYTES = 32  # for each row of a variable-length feature: scratch, and a batch's row splits
+
+
+class MissedFeatureError(DecodeError):
+    """A sound record has a feature that the sample lacked. That is no damage, so it is never skipped."""
 
 
 class PayloadDecoder:
@@ -73,7 +75,8 @@ class PayloadDecoder:
 class Decoder:
     """Decodes Examples into columns, and cuts columns into batches. Threads may share one.
 
-    If the features were `inferred`, errors say what to declare, and other keys are logged.
+    If the features were `inferred`, errors say what to declare, and any other key fails its record.
+    With `unwanted`, too, other keys are looked at, but for these.
     There is a column for each field, and then for each nullable one a mask of the rows that lack it.
     """
 
@@ -83,6 +86,7 @@ class Decoder:
         sequence_features: FeatureMap | None = None,
         inferred: bool = False,
         engine: str = backend,
+        unwanted: Collection[str] | None = None,
     ) -> None:
         features, sequence_features = feature_maps(features, sequence_features)
         self.fields = [self._adapt(field) for field in compile_fields(features, sequence_features)]
@@ -96,12 +100,11 @@ class Decoder:
         self._batch_bytes = (len(self.fields) + 2 * variable) * ARRAY_BYTES
         self._inferred = inferred
         self._read_lists = inferred or sequence_features is not None
-        self._known: set[Key] | None = (
-            {(field.name, field.is_list) for field in self.fields} if inferred else None
-        )
-        self._known_lock = threading.Lock()
-        self._make_engine = _ENGINES[engine]
-        self._engine = self._make_engine(self.fields, self._read_lists, self._known)
+        self._known: set[Key] | None = None
+        if inferred or unwanted is not None:
+            self._known = {(field.name, field.is_list) for field in self.fields}
+            self._known |= {(name, False) for name in unwanted or ()}
+        self._engine = _ENGINES[engine](self.fields, self._read_lists, self._known)
 
     def flags(self, records: list[bytes]) -> bytes:
         """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
@@ -195,22 +198,28 @@ class Decoder:
     def _check_values(self, columns: list[Any], bad: dict[int, DecodeError]) -> None:
         """For subclasses: add to `bad` the rows whose values will not do. `columns` may be empty."""
 
-    def _check_keys(self, message: Any) -> None:
-        """For subclasses: raise a `DecodeError` for a record with keys that the sample lacked."""
+    def _missed(self, name: str, is_list: bool, steps: Sequence[Any]) -> str | None:
+        """Word the problem with a feature that is not known. A subclass may let it pass, with None."""
+        return f"has no column in the batches{fallback.advice(name, is_list, steps)}"
+
+    def _check_keys(self, message: Any, known: set[Key]) -> None:
+        for is_list in (False, True):
+            values = fallback.map_of(message, is_list)
+            for name in sorted(name for name in values if (name, is_list) not in known):
+                steps = values[name].feature if is_list else [values[name]]
+                has_values = any(step.WhichOneof("kind") for step in steps)
+                if has_values and (problem := self._missed(name, is_list, steps)):
+                    raise MissedFeatureError(problem, feature=name)
 
     def _fall_back(self, records: list[bytes], flags: bytes, bad: dict[int, DecodeError]) -> bool:
         """Fail the flagged records, or rewrite them in the ordinary encoding. Say if any was rewritten."""
         changed = False
-        unknown_keys: set[Key] = set()
         for index in np.flatnonzero(np.frombuffer(flags, np.uint8)).tolist():
             record = records[index]
             try:
                 message = fallback.parse(record, self.fields, self._read_lists)
                 if self._known is not None:
-                    self._check_keys(message)
-                    unknown_keys.update(
-                        (key, flag) for flag in (False, True) for key in fallback.map_of(message, flag)
-                    )
+                    self._check_keys(message, self._known)
                 if flags[index] & NEEDS_FALLBACK:
                     fallback.check(message, record, self.fields, self._inferred)
                     message.DiscardUnknownFields()
@@ -218,24 +227,7 @@ class Decoder:
                     changed |= records[index] != record
             except DecodeError as error:
                 bad[index] = error.with_traceback(None)
-        self._log_unknown_keys(unknown_keys)
         return changed
-
-    def _log_unknown_keys(self, keys: set[Key]) -> None:
-        with self._known_lock:
-            if self._known is None or keys <= self._known:
-                return
-            for name, _ in sorted(keys - self._known)[:_MAX_LOGGED_KEYS]:
-                logger.warning(
-                    "feature %r was not in the sample that the features were inferred from, so the batches "
-                    "lack it; to get it, pass the features",
-                    name,
-                )
-            self._known = self._known | keys
-            if len(self._known) > len(self.fields) + _MAX_LOGGED_KEYS:
-                logger.warning("the sample missed over %d features; no more will be named", _MAX_LOGGED_KEYS)
-                self._known = None
-            self._engine = self._make_engine(self.fields, self._read_lists, self._known)
 
 
 AnyDecoder: TypeAlias = Decoder | PayloadDecoder

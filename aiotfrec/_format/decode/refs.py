@@ -36,5 +36,5 @@ def decode_records(
         good = np.delete(places, list(errors))
         for index, error in errors.items():
             path, record, offset = place_in(parts, index)
-            failures[int(places[index])] = DecodeError(error.problem, path, record, error.feature, offset)
+            failures[int(places[index])] = type(error)(error.problem, path, record, error.feature, offset)
     return columns, good, failures

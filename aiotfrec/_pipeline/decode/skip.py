@@ -1,9 +1,9 @@
 """The stages that apply `on_corrupt` to records that failed to decode."""
 
-import copy
 from dataclasses import replace
 
 from ..._errors import DecodeError
+from ..._format.decode.decoder import MissedFeatureError
 from ..._io.metrics import Metrics, log_skip
 from ..._tasks.channel import Channel
 from ..items import ColumnBatch, Decoded, EpochEnd
@@ -11,14 +11,20 @@ from ..items import ColumnBatch, Decoded, EpochEnd
 _TRIAL_RECORDS = 100  # If so many fail before one decodes, the features are wrong, not the data.
 
 
-async def raise_failures(inbox: Channel[Decoded], outbox: Channel[Decoded]) -> None:
-    """Raise the first failure, after passing on the records before it."""
+async def raise_failures(inbox: Channel[Decoded], outbox: Channel[Decoded], skip: bool) -> None:
+    """Raise the first failure that is not to be skipped, after passing on the records before it."""
+    kind = MissedFeatureError if skip else DecodeError
     async for item in inbox:
-        if isinstance(item, ColumnBatch) and item.failures:
-            assert item.good is not None
-            place, error = next(iter(item.failures.items()))
-            await outbox.put(replace(item, places=place, good=item.good[item.good < place], failures={}))
-            raise copy.copy(error)  # Earlier stages still hold the original, and must not hold its traceback.
+        if isinstance(item, ColumnBatch):
+            earlier: dict[int, DecodeError] = {}
+            for place, error in item.failures.items():
+                if isinstance(error, kind):
+                    assert item.good is not None
+                    good = item.good[item.good < place]
+                    await outbox.put(replace(item, places=place, good=good, failures=earlier))
+                    # A new one, since earlier stages still hold this, and must not hold a traceback.
+                    raise DecodeError(*error.args)
+                earlier[place] = error
         await outbox.put(item)
 
 
