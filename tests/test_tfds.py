@@ -1,5 +1,6 @@
 """Folders written by hand. The integration tests hold us against ones that TFDS wrote."""
 
+import functools
 import json
 import pickle
 import re
@@ -106,9 +107,41 @@ def test_a_split_that_tfds_refuses_is_refused(folder, split):
         tfds.stream(folder, split)
 
 
-def test_an_empty_slice_is_pointed_out(folder, caplog):
-    assert ids(tfds.stream(folder, "train[5:5]")) == []
-    assert "has no records" in caplog.text
+def amend(folder, **fields):
+    path = folder / "dataset_info.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize("split", ["train[5:5]", "train[:1%]", "train[9:2]+none", "none"])
+def test_an_empty_split_is_refused(folder, split):
+    amend(folder, splits=[{"name": "train", "shardLengths": [5, 5]}, {"name": "none", "shardLengths": [0]}])
+    with pytest.raises(ValueError, match="has no records"):
+        tfds.source(folder, split)
+    assert len(ids(tfds.stream(folder, "train[5:5]+train[:1]"))) == 1
+
+
+def test_tfrecord_may_be_an_alternative_format(folder):
+    amend(folder, fileFormat="array_record", alternativeFileFormats=["riegeli"])
+    with pytest.raises(ValueError, match=r"stored as array_record.*convert_format"):
+        tfds.stream(folder)
+    amend(folder, alternativeFileFormats=["riegeli", "tfrecord"])
+    assert ids(tfds.stream(folder)) == list(range(10))
+
+
+def test_several_folders_are_not_taken_for_the_first(folder):
+    with pytest.raises(ValueError, match="Mix"):
+        tfds.stream([folder, folder])
+
+
+def test_a_part_of_a_custom_feature_that_the_sample_missed(folder, monkeypatch):
+    monkeypatch.setattr("aiotfrec._dataset.sample.SAMPLE_BYTES", 100)
+    amend(folder, splits=[{"name": "test", "shardLengths": [2002]}])
+    with aiotfrec.TFRecordWriter(folder / "toy-test.tfrecord-00000-of-00001") as writer:
+        for late in [{}] * 2000 + [{"undescribed": 1}, {"odd/late": 1}]:
+            writer.write({"id": 0, "odd/part": b"x", **late})
+    with pytest.raises(DecodeError, match=r"record 2001.*'odd/late'.*select="):
+        ids(tfds.stream(folder, "test", on_corrupt="skip"))
+    assert len(ids(tfds.stream(folder, "test", select=["id", "odd/part"]))) == 2002
 
 
 def test_joined_slices_shuffle_shard_and_resume(folder):
@@ -178,6 +211,100 @@ def test_a_record_whose_parts_do_not_fit_is_located_or_skipped(folder, feature, 
     skipping = tfds.stream(folder, on_corrupt="skip")
     assert ids(skipping) == list(range(8))
     assert skipping.stats().skipped == 2
+
+
+def tensor(*shape, **fields):
+    return {"tensor": {"shape": {"dimensions": list(shape)}, "dtype": "int32", **fields}}
+
+
+@pytest.mark.parametrize(
+    ("feature", "shape"),
+    [
+        (tensor(2, -1), (2, -1)),
+        (tensor(2, 3, -1, 2), (2, 3, -1, 2)),
+        (sequence(tensor(-1, 3), 2), (2, -1, 3)),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"filter": lambda batch: batch["id"] >= 0}])
+def test_a_free_size_that_is_not_the_first(folder, feature, shape, options):
+    (folder / "features.json").write_text(json.dumps(dictionary(id=LABEL, x=feature)))
+    shapes = [[n if size < 0 else size for size in shape] for n in (1, 3, 0, 2, 1)]
+    arrays = [np.arange(np.prod(sizes)).reshape(sizes) for sizes in shapes]
+    with aiotfrec.TFRecordWriter(folder / "toy-train.tfrecord-00000-of-00002") as writer:
+        for array in arrays:
+            writer.write({"id": 0, "x": array})
+    found = tfds.stream(folder, "train[:5]", batch_size=2, **options)
+    assert [row for batch in found for row in batch["x"].tolist()] == [array.tolist() for array in arrays]
+
+
+@pytest.mark.parametrize("feature", [sequence(tensor(-1)), tensor(2, dtype="qint8")])
+def test_a_tensor_never_comes_flat(folder, feature):
+    (folder / "features.json").write_text(json.dumps(dictionary(id=LABEL, x=feature)))
+    with pytest.raises(ValueError, match=r"'x' .* cannot be restored; leave it out with select="):
+        tfds.stream(folder)
+    assert ids(tfds.stream(folder, select="id")) == list(range(10))
+
+
+def nested(wrap, depth):
+    return functools.reduce(lambda inner, _: wrap(inner), range(depth), LABEL)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        nested(sequence, 40),
+        nested(lambda inner: dictionary(x=inner), 35),
+        nested(lambda inner: dictionary(x=inner), 200),
+        {"type": "x.FeaturesDict", "proto_cls": "x", "content": "[" * 10_000},
+        dictionary(**{"x" * 2000: LABEL}),
+        tensor(10**6, 10**6),
+        tensor(*[1] * 100),
+        tensor(10**8, -1),
+        tensor(1e999),
+        tensor(10**8, optional=True),
+        dictionary(**dict.fromkeys(map(str, range(500)), tensor(10**6, optional=True))),
+        sequence(LABEL, 10**12),
+        {"image": {"shape": {"dimensions": [10**5, 10**5, 3]}}},
+    ],
+)
+def test_features_past_the_limits_are_refused_by_name(folder, feature):
+    (folder / "features.json").write_text(json.dumps(dictionary(x=feature)))
+    for read in (tfds.source, tfds.label_names):
+        with pytest.raises(ValueError, match=r"features\.json"):
+            read(folder)
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"numShards": 10**10},
+        {"shardLengths": [10**30]},
+        {"shardLengths": [-1]},
+        {"numShards": 9, "filepathTemplate": "{SPLIT:>9999999999}"},
+        {"numShards": 99_999, "filepathTemplate": "{SPLIT}" * 9999},
+    ],
+)
+def test_splits_past_the_limits_are_refused_by_name(folder, split):
+    amend(folder, splits=[{"name": "train", **split}])
+    with pytest.raises(ValueError, match=r"dataset_info\.json"):
+        tfds.source(folder)
+
+
+@pytest.mark.parametrize("name", ["1.0.0/features.json", "1.0.0/dataset_info.json", ".config/metadata.json"])
+def test_deep_json_is_refused_by_name(folder, tmp_path_factory, name):
+    root = tmp_path_factory.mktemp("data")
+    shutil.copytree(folder, root / "toy/1.0.0")
+    (root / "toy/.config").mkdir()
+    (root / "toy" / name).write_text('{"a":' * 50_000 + "1" + "}" * 50_000)
+    with pytest.raises(ValueError, match=f"{name} .*nested too deeply"):
+        tfds.stream("toy", data_dir=root)
+
+
+def test_the_names_of_a_labeled_image(folder):
+    image = {"image": {"shape": {"dimensions": [-1, -1, 1]}, "dtype": "uint8", "label": {"numClasses": "2"}}}
+    (folder / "features.json").write_text(json.dumps(dictionary(mask=image)))
+    (folder / "mask.labels.txt").write_text("sky\nroad\n")
+    assert tfds.label_names(folder) == tfds.stream(folder).label_names == {"mask": ["sky", "road"]}
 
 
 def paths_of(batch):

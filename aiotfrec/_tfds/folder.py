@@ -1,9 +1,12 @@
 """Finding the folder of a TensorFlow Datasets name, such as "c4/en:3.*.*", and reading its small files."""
 
+import contextlib
 import errno
 import json
 import os
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from .._listing.find import as_patterns
 from .._paths import PathLike
@@ -11,8 +14,9 @@ from .._storage.storage import Storage
 from .._storage.urls import public
 from .layout import Json
 
-INFO = "dataset_info.json"
+INFO, FEATURES = "dataset_info.json", "features.json"
 
+_MAX_DEPTH = 128  # of JSON
 _NAME = re.compile(r"(?P<name>\w[\w-]*)(/(?P<config>[\w+.-]+))?(:(?P<version>[^/]*))?")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")  # TFDS adds "incomplete" to a folder's name until it is done.
 _WANTED_VERSION = re.compile(r"(\d+|\*)(\.(\d+|\*)){2}")
@@ -38,7 +42,7 @@ async def find_folder(storage: Storage, given: str, data_dir: PathLike | None) -
         if version and await _is_prepared(storage, folder := os.path.join(parent, version)):
             return folder
         config = (await read_json(storage, parent, ".config/metadata.json") or {}).get("default_config_name")
-    return await _latest(storage, os.path.join(parent, config) if config else parent, version, given)
+    return await _latest(storage, os.path.join(parent, str(config)) if config else parent, version, given)
 
 
 async def _latest(storage: Storage, parent: str, wanted: str | None, given: str) -> str:
@@ -93,6 +97,26 @@ async def read_json(storage: Storage, folder: str, name: str) -> Json | None:
     if (text := await read_text(storage, folder, name)) is None:
         return None
     try:
-        return dict(json.loads(text))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{public(os.path.join(folder, name))} is not a JSON object: {error}") from None
+        level: list[Any] = [content := dict(json.loads(text))]
+        for _ in range(_MAX_DEPTH):  # Whatever is deeper could not be pickled, or walked.
+            nested = (item.values() if isinstance(item, dict) else item for item in level)
+            if not (level := [item for items in nested for item in items if isinstance(item, dict | list)]):
+                return content
+        raise RecursionError
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(f"{public(os.path.join(folder, name))} is not a JSON object: {problem}") from None
+
+
+@contextlib.contextmanager
+def interpreting(folder: str, name: str) -> Iterator[None]:
+    """Name the file in whatever goes wrong with what it says."""
+    path = public(os.path.join(folder, name))
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{path} is not as TFDS writes it: {error!r:.200}") from None

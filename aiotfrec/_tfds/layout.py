@@ -1,6 +1,7 @@
 """How TensorFlow Datasets lays the features of `features.json` out in a flat Example."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -38,6 +39,11 @@ _KINDS_OF_CLASSES = {
 _KINDS = {kind: kind for kind in _KINDS_OF_CLASSES.values()} | {"audio": "tensor", "boundingBox": "tensor"}
 _MODES = {channels: mode for mode, channels in IMAGE_CHANNELS.items()}
 
+_MAX_DEPTH, _MAX_KEY_LENGTH = 32, 1024
+_MAX_VALUES = 1 << 30  # in the fixed sizes of one feature
+# These take memory whatever a record holds: optional tensors' defaults, and the rows before a free size.
+_MAX_UNSTORED_VALUES = 1 << 22
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -49,6 +55,7 @@ class Leaf:
     check: Callable[[Batch], Problems] = lambda _: {}  # finds the rows that `build` cannot take
     is_label: bool = False
     needs_pillow: bool = False
+    default_values: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,18 @@ class Unknown:
 
     path: tuple[str, ...]
     class_name: str
+    loses_shape: bool = False  # It is a tensor, so its stored values would pass for the real thing.
 
 
 def leaves(
     node: Json, decode_images: bool, path: tuple[str, ...] = (), lengths: Shape = ()
 ) -> Iterator[Leaf | Unknown]:
     """Walk a feature. `lengths` are those of the sequences around it."""
+    if len(path) + len(lengths) > _MAX_DEPTH or sum(map(len, path)) > _MAX_KEY_LENGTH:
+        raise ValueError(
+            f"feature {'/'.join(path)!r:.80} is nested over {_MAX_DEPTH} deep, "
+            f"or has a name of over {_MAX_KEY_LENGTH} characters"
+        )
     class_name = node.get("pythonClassName") or node.get("type") or "no class"
     older = _KINDS_OF_CLASSES.get(class_name.rpartition(".")[2]) if "content" in node else None
     current = ((_KINDS[key], node[key]) for key in node if key in _KINDS)
@@ -81,21 +94,24 @@ def leaves(
         varies = fields.get("variableLanguagesPerExample") or class_name.endswith("VariableLanguages")
         for name in ("language", "translation") if varies else fields["languages"]:
             yield from leaves({"text": {}}, decode_images, (*path, name), lengths + (-1,) * bool(varies))
+    elif kind and not (fields.get("use_encoder") or fields.get("lazyDecode")):
+        leaf = _leaf(kind, fields, decode_images, path, lengths)
+        is_label = kind == "classLabel" or "label" in fields or class_name.endswith("LabeledImage")
+        is_flat = kind == "tensor" and fields.get("encoding", "none").lower() == "none"
+        yield replace(leaf, is_label=is_label) if leaf else Unknown(path, class_name, is_flat)
     else:
-        yield (kind and _leaf(kind, fields, decode_images, path, lengths)) or Unknown(path, class_name)
+        yield Unknown(path, class_name)
 
 
 def _leaf(kind: str, fields: Json, decode_images: bool, path: tuple[str, ...], lengths: Shape) -> Leaf | None:
-    if fields.get("use_encoder") or fields.get("lazyDecode"):
-        return None
-    if kind == "text":
-        return _stored(path, lengths, (), BYTES)
-    if kind == "classLabel":
-        leaf = _stored(path, lengths, (), np.dtype(np.int64))
-        return leaf and replace(leaf, is_label=True)
     listed = fields.get("shape", [])
     sizes = listed.get("dimensions", []) if isinstance(listed, dict) else listed
     shape = tuple(-1 if size is None else int(size) for size in sizes)
+    _check_sizes(path, (*lengths, *shape))
+    if kind == "text":
+        return _stored(path, lengths, (), BYTES)
+    if kind == "classLabel":
+        return _stored(path, lengths, (), np.dtype(np.int64))
     try:
         dtype = as_dtype(fields.get("dtype") or ("uint8" if kind != "tensor" else None))
     except ValueError:
@@ -114,6 +130,23 @@ def _leaf(kind: str, fields: Json, decode_images: bool, path: tuple[str, ...], l
     if encoding not in ("bytes", "zlib") or dtype == BYTES:
         return None
     return _packed(path, lengths, shape, dtype, compressed=encoding == "zlib")
+
+
+def _check_sizes(path: tuple[str, ...], whole: Shape) -> None:
+    if (
+        len(whole) > _MAX_DEPTH
+        or min(whole, default=0) < -1
+        or abs(math.prod(filter(None, whole))) > _MAX_VALUES
+    ):
+        raise ValueError(
+            f"feature {'/'.join(path)!r} has the shape {list(whole)!r:.80}, but at most {_MAX_DEPTH} sizes "
+            f"and {_MAX_VALUES:,} values are read"
+        )
+    if whole.count(-1) == 1 and math.prod(whole[: whole.index(-1)]) > _MAX_UNSTORED_VALUES:
+        raise ValueError(
+            f"feature {'/'.join(path)!r} has the shape {list(whole)}, but at most {_MAX_UNSTORED_VALUES:,} "
+            "rows may come before a free size"
+        )
 
 
 def _stored(
@@ -136,13 +169,25 @@ def _stored(
         features = {values: listed(shape)} | dict.fromkeys(names, VarLenFeature("int64"))
         return Leaf(path, features, partial(_nested, values, names), partial(_check_nested, values, names))
     if -1 in whole[1:]:
-        return None
+        if whole.count(-1) > 1 or len(lengths) > 1 or 0 in whole:  # Its shape is stored nowhere.
+            return None
+        fixed = tuple(size for size in whole if size != -1)
+        return Leaf(path, {key: listed(fixed)}, partial(_free_inside, key, whole))
     if whole[:1] == (-1,) or (codec and whole):
         build, check = partial(_sequence, key, whole[0]), partial(_check_sequence, key, whole[0])
         return Leaf(path, {key: listed(whole[1:])}, build, check)
+    default_values = math.prod(whole) * optional
+    check_defaults(path, default_values)
     default = np.full(whole, _lowest(dtype), dtype) if optional else None
     feature = CodedFeature(codec, repeated=False) if codec else FixedLenFeature(whole, dtype, default)
-    return Leaf(path, {key: feature}, lambda batch: batch[key])
+    return Leaf(path, {key: feature}, lambda batch: batch[key], default_values=default_values)
+
+
+def check_defaults(path: tuple[str, ...], values: int) -> None:
+    if values > _MAX_UNSTORED_VALUES:
+        raise ValueError(
+            f"with {'/'.join(path)!r}, the optional tensors have over {_MAX_UNSTORED_VALUES:,} values in all"
+        )
 
 
 def _lowest(dtype: np.dtype[Any]) -> Any:
@@ -167,6 +212,16 @@ def _sequence(key: str, length: int, batch: Batch) -> Any:
         if isinstance(rows.values, Ragged)
         else rows.values.reshape(len(rows), length, *rows.values.shape[1:])
     )
+
+
+def _free_inside(key: str, shape: Shape, batch: Batch) -> Ragged:
+    """Give flat values a shape whose free size is not the first. Each size up to that is a level."""
+    rows, free = batch[key], shape.index(-1)
+    column = rows.values.reshape(-1, *shape[free + 1 :])
+    for axis in reversed(range(free + 1)):
+        sizes = rows.row_lengths if axis == free else np.full(len(rows), shape[axis])
+        column = unchecked_ragged(column, splits_of(np.repeat(sizes, math.prod(shape[:axis]))))
+    return column  # type: ignore[no-any-return]
 
 
 def _check_nested(values: str, row_lengths: list[str], batch: Batch) -> Problems:
@@ -194,7 +249,8 @@ def _packed(
     dynamic = shape.count(-1) > 1
     codec = raw_codec((-1,) if dynamic else shape, dtype)
     if compressed:
-        codec = replace(codec, decode=partial(_inflated, codec.decode), slow=True)
+        most = 2 * GIB if -1 in shape else math.prod(shape) * dtype.itemsize + 1
+        codec = replace(codec, decode=partial(_inflated, codec.decode, most), slow=True)
     if not dynamic:
         return _stored(path, lengths, (), BYTES, codec)
     values = _stored((*path, "value"), lengths, (), BYTES, replace(codec, shape=None))
@@ -225,14 +281,14 @@ def _reshaped(values: Any, shapes: Any) -> Any:
     return object_array([flat.reshape(shape).copy() for flat, shape in pairs]).reshape(values.shape)
 
 
-def _inflated(decode: Callable[[bytes], Array], value: bytes) -> Array:
+def _inflated(decode: Callable[[bytes], Array], most_bytes: int, value: bytes) -> Array:
     inflater = zlib.decompressobj()
     try:
-        data = inflater.decompress(value, 2 * GIB)
+        data = inflater.decompress(value, most_bytes)
     except zlib.error as error:
         raise BadValueError(f"the tensor's zlib data is damaged: {error}") from None
     if not inflater.eof:
-        raise BadValueError("the tensor's zlib data is cut short, or inflates to over 2 GiB")
+        raise BadValueError(f"the tensor's zlib data is cut short, or inflates to over {most_bytes:,} bytes")
     return decode(data)
 
 

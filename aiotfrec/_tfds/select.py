@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from .layout import Json, Leaf, Unknown, leaves
+from .._storage.urls import public
+from .layout import Json, Leaf, Unknown, check_defaults, leaves
 
 
 @dataclass(frozen=True)
@@ -21,26 +23,43 @@ class FeatureSelection:
         """Return the features that only inference can describe, if they or their parts are selected."""
         return [
             part
-            for part in self._parts()
+            for part in self.parts()
             if isinstance(part, Unknown)
             and (self._has(part) or any(_is_under(path, key_of(part)) for path in self.select or ()))
         ]
 
     def leaves(self) -> list[Leaf]:
         """Return the selected features. A path that selects none is a `ValueError`."""
-        parts = self._parts()
+        parts = self.parts()
         found = [part for part in parts if isinstance(part, Leaf)]
         found += [leaf for part in self.unknown() for leaf in self._as_stored(part)]
         for path in self.select or ():
             if not any(_is_under(key_of(leaf), path) for leaf in found):
                 choices = ", ".join(sorted({key_of(part) for part in (*parts, *found)} - {""}))
-                raise ValueError(f"select has {path!r}, which matches no feature; the features are {choices}")
+                raise ValueError(
+                    f"select has {public(path)!r}, which matches no feature; the features are {choices}"
+                )
         return list(filter(self._has, found))
 
-    def _parts(self) -> list[Leaf | Unknown]:
+    def parts(self) -> list[Leaf | Unknown]:
+        """Return all features, selected or not."""
         if not self.description:
             return [Unknown((), "no features.json")]
-        return list(leaves(self.description, self.decode_images))
+        parts, default_values = [], 0
+        for part in leaves(self.description, self.decode_images):
+            parts.append(part)
+            default_values += part.default_values if isinstance(part, Leaf) else 0
+            check_defaults(part.path, default_values)
+        return parts
+
+    def has_stored(self, key: str) -> bool:
+        """Say whether a key of the records is a selected part of a feature that only inference describes."""
+        selected = self.select is None or any(_is_under(key, path) for path in self.select)
+        return selected and any(_is_under(key, prefix) for prefix in self._unknown_keys)
+
+    @cached_property
+    def _unknown_keys(self) -> list[str]:
+        return list(map(key_of, self.unknown()))
 
     def _has(self, part: Leaf | Unknown) -> bool:
         return self.select is None or any(_is_under(key_of(part), path) for path in self.select)
@@ -68,7 +87,7 @@ def checked_paths(select: Iterable[str] | None) -> tuple[str, ...] | None:
         or not paths
         or not all(isinstance(p, str) and p.strip("/") for p in paths)
     ):
-        raise ValueError(f"select must list paths such as 'steps/observation/image', not {select!r:.80}")
+        raise ValueError("select must list paths, as strings such as 'steps/observation/image'")
     return tuple(path.strip("/") for path in paths)
 
 

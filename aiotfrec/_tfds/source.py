@@ -1,7 +1,6 @@
 """From a folder's metadata to a `Source`."""
 
 import errno
-import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -19,8 +18,8 @@ from .._spec.source_spec import Slices
 from .._spec.sources import PreparedSource
 from .._storage.urls import public
 from .decode import NestingDecoder
-from .folder import INFO, find_folder, read_json, read_text
-from .layout import Leaf, Unknown, leaves
+from .folder import FEATURES, INFO, find_folder, interpreting, read_json, read_text
+from .layout import Leaf, Unknown
 from .select import FeatureSelection, checked_paths, key_of
 from .splits import select_split
 
@@ -32,11 +31,19 @@ class SplitSource(PreparedSource):
     label_names: dict[str, list[str]]
 
 
+async def _folder_of(io: IOContext, spec: FileSpec, data_dir: PathLike | None) -> str:
+    if len(spec.patterns) > 1:
+        raise ValueError("give one TFDS folder or name; for several, make an aiotfrec.Mix of tfds.source()s")
+    return await find_folder(io.storage, spec.patterns[0], data_dir)
+
+
 def read_label_names(spec: FileSpec, data_dir: PathLike | None) -> dict[str, list[str]]:
     async def job(io: IOContext) -> dict[str, list[str]]:
-        root = await find_folder(io.storage, spec.patterns[0], data_dir)
-        description = await read_json(io.storage, root, "features.json")
-        return await _label_names(io, root, list(leaves(description or {}, decode_images=False)))
+        root = await _folder_of(io, spec, data_dir)
+        selection = FeatureSelection(await read_json(io.storage, root, FEATURES), decode_images=False)
+        with interpreting(root, FEATURES):
+            parts = selection.parts()
+        return await _label_names(io, root, parts)
 
     return io_thread(spec, job).start().result()
 
@@ -52,7 +59,7 @@ def read_split(
     paths = checked_paths(select)
 
     async def job(io: IOContext) -> SplitSource:
-        root = await find_folder(io.storage, spec.patterns[0], data_dir)
+        root = await _folder_of(io, spec, data_dir)
         return await _read_metadata(io, spec, root, split, paths, decode_images)
 
     shards = io_thread(spec, job).start().result()
@@ -68,22 +75,30 @@ async def _read_metadata(
     if (info := await read_json(io.storage, root, INFO)) is None:
         problem = f"No {INFO}; give the folder of one version, such as mnist/3.0.1, or a name and data_dir"
         raise FileNotFoundError(errno.ENOENT, problem, folder)
-    selection = FeatureSelection(await read_json(io.storage, root, "features.json"), select, decode_images)
-    try:
-        shards, slices = select_split(info, split)
+    selection = FeatureSelection(await read_json(io.storage, root, FEATURES), select, decode_images)
+    with interpreting(root, INFO):
+        shards, slices = select_split(info, public(split))
+        files, counts = (
+            [os.path.join(root, shard.name) for shard in shards],
+            [shard.records for shard in shards],
+        )
+        if None not in counts and not Subset(sum(filter(None, counts)), slices):
+            raise ValueError(f"the split {split!r} has no records; choose another split, or a wider slice")
+    with interpreting(root, FEATURES):
         unknown = selection.unknown()
-    except (KeyError, TypeError, AttributeError, IndexError, json.JSONDecodeError) as error:
-        raise ValueError(f"the metadata in {folder} is not as TFDS writes it: {error!r}") from None
-    files, counts = [os.path.join(root, shard.name) for shard in shards], [shard.records for shard in shards]
-    if None not in counts and not Subset(sum(filter(None, counts)), slices):
-        logger.warning("the split %r of %s has no records", split, folder)
+    for part in unknown:
+        if part.loses_shape:
+            raise ValueError(
+                f"feature {key_of(part)!r} in {folder} is a tensor whose shape or dtype cannot be restored; "
+                "leave it out with select=, or read its flat values with aiotfrec.stream"
+            )
     if unknown:
         found = await list_files(io, replace(spec, patterns=tuple(files)))
         stored = await infer_schema(io, found, spec.skip, streaming=True)
         selection = replace(selection, stored=stored.features)
     for part in unknown:
         logger.warning(
-            "feature %r (%s) is of a kind that is not decoded, so it comes as stored",
+            "feature %r (%s) comes whole, as it is stored, and decoding it is left to you",
             *(key_of(part), part.class_name),
         )
     chosen = selection.leaves()
@@ -92,14 +107,10 @@ async def _read_metadata(
     return SplitSource(
         files,
         subset=cast(slice, Slices(slices)) if slices else None,
-        make_decoder=partial(_decoder, selection),
+        make_decoder=partial(NestingDecoder, selection),
         known=tuple(map(KnownFile, counts)),
         label_names=await _label_names(io, root, chosen),
     )
-
-
-def _decoder(selection: FeatureSelection) -> NestingDecoder:
-    return NestingDecoder(selection.leaves())
 
 
 async def _label_names(io: IOContext, root: str, parts: Sequence[Leaf | Unknown]) -> dict[str, list[str]]:

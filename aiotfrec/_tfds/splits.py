@@ -10,6 +10,10 @@ from .layout import Json
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _TERM = re.compile(r"(?P<name>[^\[\]]+)(\[(?P<selector>[^\[\]]*)\])?")
 _BOUND = re.compile(r"((?P<number>-?[\d_.]+)(?P<unit>%|shard)?)?")
+_FIELD = re.compile(r"\{([^{}]*)\}")
+_MAX_NAME_LENGTH = 1024
+_MAX_UNLISTED_SHARDS = 100_000  # in all splits. Unlike `shardLengths`, `numShards` can claim any number.
+_MAX_RECORDS = 1 << 40  # of a shard
 _FORMS = "train, train[:80%], train[100:], train[:2shard] or train[3shard], or several joined by +"
 
 
@@ -47,9 +51,18 @@ def select_split(info: Json, expression: str) -> Selection:
 
 
 def _terms(info: Json, expression: str) -> Iterator[tuple[list[ShardFile], slice | None]]:
-    if (kind := info.get("fileFormat") or "tfrecord") != "tfrecord":
-        raise ValueError(f"the data set is stored as {kind}, not as tfrecord")
+    kind = info.get("fileFormat") or "tfrecord"
+    if "tfrecord" not in (kind, *info.get("alternativeFileFormats", ())):
+        raise ValueError(
+            f"the data set is stored as {kind}, not as tfrecord; "
+            "`tfds convert_format --out_file_format=tfrecord` adds that format"
+        )
     splits = {item["name"]: item for item in info.get("splits", [])}
+    unlisted = (
+        abs(int(item.get("numShards", 0))) for item in splits.values() if not item.get("shardLengths")
+    )
+    if sum(unlisted) > _MAX_UNLISTED_SHARDS:
+        raise ValueError(f"numShards claims over {_MAX_UNLISTED_SHARDS:,} shards, without their shardLengths")
     for text in "".join(expression.split()).split("+"):
         if not (match := _TERM.fullmatch(text)):
             raise ValueError(f"{expression!r} is not a split; write {_FORMS}")
@@ -68,12 +81,22 @@ def _terms(info: Json, expression: str) -> Iterator[tuple[list[ShardFile], slice
 def _shards(info: Json, split: Json) -> list[ShardFile]:
     lengths = [int(length) for length in split.get("shardLengths", [])]
     count = len(lengths) or int(split.get("numShards", 0))
-    template, shards = split.get("filepathTemplate") or _TEMPLATE, []
+    if not all(0 <= length <= _MAX_RECORDS for length in lengths):
+        raise ValueError(f"shardLengths must be from 0 to {_MAX_RECORDS:,}")
+    fields = {
+        "DATASET": info["name"],
+        "SPLIT": split["name"],
+        "FILEFORMAT": "tfrecord",
+        "NUM_SHARDS": f"{count:05d}",
+    }
+    # Not `str.format`, to which a template could give any width.
+    pieces, shards = _FIELD.split(split.get("filepathTemplate") or _TEMPLATE), []
     for number in range(count):
-        place = {"SHARD_INDEX": f"{number:05d}", "NUM_SHARDS": f"{count:05d}"}
-        place["SHARD_X_OF_Y"] = "-of-".join(place.values())
-        name = template.format(DATASET=info["name"], SPLIT=split["name"], FILEFORMAT="tfrecord", **place)
-        shards.append(ShardFile(name, lengths[number] if lengths else None))
+        fields |= {"SHARD_INDEX": f"{number:05d}", "SHARD_X_OF_Y": f"{number:05d}-of-{count:05d}"}
+        parts = [fields[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
+        if len(parts) + sum(map(len, parts)) > _MAX_NAME_LENGTH:
+            raise ValueError(f"the names of the shards have over {_MAX_NAME_LENGTH} characters")
+        shards.append(ShardFile("".join(parts), lengths[number] if lengths else None))
     return shards
 
 

@@ -21,7 +21,9 @@ def compare(ours, theirs, path=""):
         assert ours.tolist() == theirs.to_list(), path
     else:
         theirs = theirs.numpy()
-        if isinstance(ours, Ragged) or (
+        if isinstance(ours, Ragged) and isinstance(ours.values, Ragged):
+            ours = np.array(ours.tolist(), ours.to_dense().dtype)
+        elif isinstance(ours, Ragged) or (
             isinstance(ours, np.ndarray)
             and ours.dtype.hasobject
             and np.asarray(theirs).dtype.kind not in "OS"
@@ -64,6 +66,18 @@ def test_every_kind_of_feature(need, tf, tmp_path):
             kinds.Tensor(shape=(None, None), dtype=np.uint8, encoding="bytes"),
             lambda n: pixels(n, n + 1),
         ),
+        "stereo": (kinds.Tensor(shape=(2, None), dtype=np.int32), lambda n: pixels(2, n, dtype=np.int32)),
+        "middle": (kinds.Tensor(shape=(2, 3, None, 2), dtype=np.uint8), lambda n: pixels(2, 3, n, 2)),
+        "last": (kinds.Tensor(shape=(2, None), dtype=np.uint8, encoding="zlib"), lambda n: pixels(2, n)),
+        "tracks": (
+            kinds.Sequence(kinds.Tensor(shape=(None,), dtype=np.uint8), length=2),
+            lambda n: list(pixels(2, n)),
+        ),
+        "planes": (
+            kinds.Sequence(kinds.Tensor(shape=(None, 2, None), dtype=np.uint8, encoding="bytes")),
+            lambda n: list(pixels(n, 3, 2, n)),
+        ),
+        "mask": (kinds.LabeledImage(labels=["sky", "road"], shape=(2, 2, 1)), lambda n: pixels(2, 2, 1) % 2),
         "pair": (kinds.Sequence(np.int64, length=2), lambda n: [n, n]),
         "nested": (kinds.Sequence(kinds.Sequence(kinds.Sequence(np.int64))), lambda n: [[[1] * n, []]] * n),
         "sound": (kinds.Audio(), lambda n: np.arange(n)),
@@ -84,7 +98,7 @@ def test_every_kind_of_feature(need, tf, tmp_path):
 
     batches = aiotfrec.tfds.stream(tmp_path)
     (batch,) = batches
-    assert batches.label_names == {"objects/label": ["cat", "dog"]}
+    assert batches.label_names == {"objects/label": ["cat", "dog"], "mask": ["sky", "road"]}
     for row, theirs in enumerate(tfds.builder_from_directory(tmp_path).as_dataset("train")):
         compare(row_of(batch, row), theirs)
     assert row == 2
@@ -209,13 +223,16 @@ def test_split_expressions_select_what_tfds_selects(need, tf, tmp_path):
             continue
         if any(term.to is not None and term.to < (term.from_ or 0) for term in terms):
             continue  # For a slice that runs backwards, TFDS gives nothing, an error, or the shard's rest.
-        empty = not builder.info.splits[split].num_examples
-        theirs = [] if empty else builder.as_dataset(split, batch_size=1000, read_config=in_order)
+        if not builder.info.splits[split].num_examples:
+            with pytest.raises(ValueError, match="has no records"):
+                aiotfrec.tfds.stream(tmp_path, split)
+            continue
+        theirs = builder.as_dataset(split, batch_size=1000, read_config=in_order)
         ours = aiotfrec.tfds.stream(tmp_path, split, batch_size=1000)
         assert [batch["id"].tolist() for batch in ours] == [
             batch["id"].numpy().tolist() for batch in theirs
         ], split
-        compared += not empty
+        compared += 1
     assert compared > 60 and refused > 30
 
 
