@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._errors import (
     DataLossError,
     DecodeError,
+    FileSetError,
     OutOfRangeError,
     QueueClosedError,
     StorageError,
@@ -66,6 +67,7 @@ __all__ = [
     "FeatureList",
     "FeatureLists",
     "Features",
+    "FileSetError",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
     "FloatList",

@@ -1,6 +1,7 @@
 """The errors that callers can catch, and the logger for what is no error."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 logger = logging.getLogger("aiotfrec")
@@ -70,6 +71,17 @@ class OutOfRangeError(TFRecordError):
 
 class QueueClosedError(TFRecordError):
     """An item was put into a closed queue."""
+
+
+class FileSetError(TFRecordError, ValueError):
+    """A folder or a glob is not one whole data set.
+
+    `files` lists what it stands for, in order. Pass that as `files` to read them as they are.
+    """
+
+    def __init__(self, problem: str, files: Iterable[str] = ()) -> None:
+        super().__init__(problem)  # Not the files, whose URLs may hold a login. Pickle keeps attributes too.
+        self.files = list(files)
 
 
 def _located(problem: str, path: str | None, **fields: object) -> str:

@@ -74,6 +74,13 @@ def ids(files, **options):
     return flat(batches(files, **options))
 
 
+def refused(files, problem):
+    """Return the list that reads, as it is, a folder or glob that is refused for this problem."""
+    _, error = until_error(aiotfrec.stream(files, ID), aiotfrec.FileSetError)
+    assert problem in str(error), error
+    return error.files
+
+
 def flat(lists):
     return [item for part in lists for item in part]
 

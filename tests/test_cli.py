@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,7 +165,29 @@ def test_verify_points_out_a_lone_shard_and_duplicates(cli, tmp_path):
         [f"{tmp_path}/data-*-of-00001.tfrecord.gz", f"{tmp_path}/data-*-of-00002.tfrecord"]
     ]
     os.unlink(paths[1])
-    assert f"lacks {os.path.basename(paths[1])}" in cli("verify", paths[0])
+    assert f"{paths[1]}: the shard is missing" in cli("verify", paths[0], status=1)
+    assert "OK" in cli("verify", tmp_path / "data-00000-of-00002*")
+
+
+def test_verify_checks_what_a_shell_has_expanded(cli, tmp_path):
+    paths = aiotfrec.write_shards(tmp_path / "data", map(example, range(8)), 4, index=True)
+    assert "OK" in cli("verify", *paths[:2])
+    os.unlink(paths[2])
+    (report,) = cli("verify", *paths[:2], paths[3], "--json", status=1)
+    assert report["missing_shards"] == [paths[2]]
+    write(Path(paths[0]), [example(0)])
+    assert "its sidecar index was made for" in cli("verify", paths[0], status=1)
+    cli("index", tmp_path)
+    assert "OK" in cli("verify", paths[0])
+    (report,) = cli("verify", write(tmp_path / "x-0-of-9999999", []), "--json", status=1)
+    assert len(report["missing_shards"]) == 1000
+
+
+def test_only_the_commands_that_look_take_half_a_set(cli, tmp_path):
+    write(tmp_path / "data-0-of-2", [example(7)])
+    assert "id: 7" in cli("head", tmp_path).replace("[", "") and "1 file" in cli("inspect", tmp_path)
+    for command in ("count", "bench"):
+        assert "data-1-of-2" in cli(command, tmp_path, status=2)
 
 
 def test_inspect_suggests_one_split_of_a_tfds_folder(cli, tmp_path):

@@ -5,13 +5,16 @@ from dataclasses import replace
 import click
 
 from .._format.decode.infer import as_example
+from .._io.context import IOContext
+from .._listing.find import as_given
 from .._options import MIB
 from .._spec.files import FileSpec
 from .._spec.options import StreamOptions
 from .._spec.stream_spec import StreamSpec
+from .._storage.files import File
 from .._stream import Stream
 from .options import command, stream_options
-from .output import print_json, say
+from .output import print_json, run_job, say
 from .values import as_lists, brief
 
 _BATCH_RECORDS = 256
@@ -33,9 +36,14 @@ def head(spec: FileSpec, as_json: bool, wanted: int) -> None:
     With --json each is one line that maps every feature to its values. A payload that is
     not an Example comes under "payload".
     """
+
+    async def addresses(_: IOContext, files: list[File]) -> list[str]:
+        return as_given(files)
+
+    files = run_job(spec, "Listing", addresses, whole=False)
     spec = replace(spec, limits=replace(spec.limits, buffer_bytes=4 * MIB))
     options: StreamOptions = {**stream_options(spec), "batch_size": max(min(wanted, _BATCH_RECORDS), 1)}
-    with Stream(StreamSpec(spec.patterns, None, None, options, payloads=True, one_by_one=True)) as batches:
+    with Stream(StreamSpec(files, None, None, options, payloads=True, one_by_one=True)) as batches:
         records = (record for batch in batches for record in batch)
         if not wanted:
             next(records, None)  # Missing input is still an error.

@@ -60,7 +60,7 @@ def index(spec: FileSpec, as_json: bool) -> None:
         indexes = await load_indexes(io, files, sidecars=False)  # The point may be to replace a bad one.
         return await map_parallel(write, list(zip(files, indexes, strict=True)), 16)
 
-    rows = run_job(spec, "Indexing", job)
+    rows = run_job(spec, "Indexing", job, whole=False)
     if as_json:
         return print_json({"records": sum(row["records"] for row in rows), "files": rows})
     print_table(["Records", "Index"], ([row["records"], row["index"]] for row in rows), right=["Records"])

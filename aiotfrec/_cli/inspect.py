@@ -14,7 +14,7 @@ from .._format.framing.records import Chunk
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
-from .._listing.shard_sets import tfds_splits
+from .._listing.faults import tfds_splits
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import public
@@ -45,7 +45,7 @@ def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None)
     """Describe the files and their features."""
     if images:
         check_target(images)
-    found = run_job(spec, "Reading", partial(_look, everything))
+    found = run_job(spec, "Reading", partial(_look, everything), whole=False)
     stats = found.stats
     if found.damage and not stats.records:
         raise found.damage

@@ -87,13 +87,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
 
 
 def run_job(
-    spec: FileSpec, title: str, job: Callable[[IOContext, list[File]], Awaitable[T]], warn: bool = True
+    spec: FileSpec, title: str, job: Callable[[IOContext, list[File]], Awaitable[T]], whole: bool = True
 ) -> T:
-    """List the files and run a job on them, with a progress bar."""
+    """List the files and run a job on them, with a progress bar. `whole` is as for `list_files`."""
     metrics, total = Metrics(), list[int]()
 
     async def listed(io: IOContext) -> T:
-        files = await list_files(io, spec, warn)
+        files = await list_files(io, spec, whole)
         total.append(sum(file.size for file in files))
         return await job(io, files)
 

@@ -10,15 +10,15 @@ from .._format.framing.frame_batch import FrameBatch
 from .._format.framing.records import CorruptRange
 from .._io.context import IOContext
 from .._io.records import RecordReaders
-from .._listing.names import listed
-from .._listing.shard_sets import absent_shards, duplicates, missing_shards
+from .._listing.faults import Faults, duplicate_text, find_faults
+from .._listing.find import find_files
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import public
 from .._writing.record_file import RecordFile, destination_of, writing_compression
 from .._writing.targets import check_records_target, place_of
 from .options import command
-from .output import DAMAGED, complain, counted, print_json, run_job, say, size_text
+from .output import DAMAGED, counted, print_json, run_job, say, size_text
 
 
 def _corrupt_as_json(loss: CorruptRange) -> dict[str, Any]:
@@ -40,38 +40,39 @@ def _say_corrupt(losses: list[CorruptRange]) -> None:
 @command()
 @click.option("--parse", is_flag=True, help="Also check that each payload is an Example.")
 def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
-    """Check every checksum, and look for missing shards and for data that is there twice."""
+    """Check every checksum, and that the files are one whole data set.
 
-    async def job(io: IOContext, files: list[File]) -> tuple[list[FileReport], list[str]]:
-        missing = missing_shards(files)
-        # To name one shard is to ask about that one alone. But a shell's `*` may have found no other.
-        if len(files) == 1 and files[0].path == public(spec.patterns[0]):
-            if absent := await absent_shards(io.storage, files[0], missing):
-                complain(f"the set of {files[0].path} lacks {listed(absent)}", "warning")
-            missing = []
-        return await verify_files(io, files, parse), missing
+    To check only some shards, quote a glob that selects them.
+    """
 
-    reports, missing = run_job(spec, "Verifying", job, warn=False)
+    async def job(io: IOContext, files: list[File]) -> tuple[list[FileReport], Faults]:
+        faults = await find_faults(io.storage, await find_files(io.storage, spec.patterns), from_shell=True)
+        return await verify_files(io, files, parse), faults
+
+    reports, faults = run_job(spec, "Verifying", job, whole=False)
     damage = [loss for report in reports for loss in report.damage]
-    doubled = duplicates([report.file for report in reports])
+    missing, doubled = faults.missing, faults.duplicates
     records, size = (
         sum(report.records for report in reports),
         sum(report.file.size for report in reports),
     )
-    ok = not (damage or missing or doubled)
+    ok = not (damage or faults)
     if as_json:
         files = [{"path": r.file.path, "records": r.records, "ok": not r.damage} for r in reports]
         found: dict[str, Any] = {"damage": list(map(_corrupt_as_json, damage)), "missing_shards": missing}
-        found["duplicates"] = [duplicate.versions for duplicate in doubled]
+        found |= {"duplicates": doubled, "problems": faults.others}
         print_json({"ok": ok, "records": records, "bytes": size, "files": files} | found)
     else:
         _say_corrupt(damage)
         for path in missing:
             say(f"{path}: the shard is missing")
-        for duplicate in doubled:
-            say(str(duplicate))
+        for problem in (*map(duplicate_text, doubled), *faults.others):
+            say(problem)
+        if missing:
+            say("To check only some shards, quote a glob that selects them.")
         trouble = f"{counted(len(damage), 'damaged range')}, {counted(len(missing), 'missing shard')}"
         trouble += f", {counted(len(doubled), 'duplicate')}" * bool(doubled)
+        trouble += f", {counted(len(faults.others), 'other problem')}" * bool(faults.others)
         intact = f"{counted(records, 'intact record')} in {counted(len(reports), 'file')}, {size_text(size)}"
         say(f"OK: {intact}" if ok else f"FAILED: {trouble}; {intact}")
     return 0 if ok else DAMAGED
@@ -110,7 +111,7 @@ def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:
         check_output()
         new = RecordFile(destination, output, writing_compression(output, "auto"))
         try:
-            records, losses = run_job(spec, "Repairing", job)
+            records, losses = run_job(spec, "Repairing", job, whole=False)
             new.finish()
             check_output()
             new.publish()

@@ -12,7 +12,8 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, Self, TypeVar
 
-from .._listing.find import find_files
+from .._listing.faults import find_faults
+from .._listing.find import all_files, find_files
 from .._options import MIB, Limits
 from .._spec.files import FileSpec, KnownFile
 from .._storage.files import File
@@ -129,10 +130,13 @@ def _reads_at_once(limits: Limits, storages: list[tuple[Any, Storage]]) -> int:
     return limits.decoders + 1 + int(max(slow, default=0) * _READS_PER_SECOND)
 
 
-async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[File]:
-    """Return the files in order. If `warn`, log what is probably not meant, such as a missing shard."""
+async def list_files(io: IOContext, spec: FileSpec, whole: bool = True) -> list[File]:
+    """Return the files in order. If `whole`, each folder and glob must be one whole data set."""
     with io.metrics.waits["read"]:
-        files = await find_files(io.storage, spec.patterns, warn and spec.known is None)
+        found = await find_files(io.storage, spec.patterns)
+        files = all_files(found)
+        if whole and (faults := await find_faults(io.storage, found)):
+            raise faults.error(files, "A list of files is read as it is given, such as this error's .files")
     if spec.compression != "auto":
         files = [replace(file, compression=spec.compression) for file in files]
     if spec.known is None:

@@ -7,9 +7,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from urllib.parse import quote
 
+from .._format.framing.index import SIDECAR_SUFFIX
 from .._storage.files import Entry, File
 from .._storage.storage import Storage
 from .._storage.urls import child_url, is_url, public, scheme_of, split_url
@@ -18,10 +19,11 @@ from .names import is_passed_over
 
 NO_MATCH = "No file matches the pattern"
 _FOLDERS_AT_ONCE = 16
+_TOKEN = re.compile(r"\*+|\[!?+\]?+[^\]]*\]|.", re.DOTALL)  # of a wildcard, as fnmatch reads it
 
 
 async def matching(storage: Storage, pattern: str) -> list[Entry]:
-    """Return what matches, in order."""
+    """Return what matches, in order, with the sidecars that the same listings show."""
     if is_url(pattern):
         return await _glob_url(storage, pattern)
     paths = await storage.retried(pattern, glob_path, pattern)
@@ -55,8 +57,8 @@ async def _glob_url(storage: Storage, pattern: str) -> list[Entry]:
     async def matches(part: str, folder: Entry) -> list[Entry]:
         found = await listing(re.split(r"[*?[]", part)[0], folder)
         spellings = (part, quote(part)) if is_web else (part,)
-        exact = [entry for entry in found if entry.name in spellings]
-        named = exact or [entry for entry in found if fnmatch.fnmatchcase(entry.name, part)]
+        exact = [entry for entry in found if entry.name.removesuffix(SIDECAR_SUFFIX) in spellings]
+        named = exact or [entry for entry in found if _fits(entry.name, part)]
         return [entry for entry in named if not (entry.is_folder and is_passed_over(entry.name, part))]
 
     async def subfolders(folder: Entry) -> list[Entry]:
@@ -102,13 +104,57 @@ def glob_path(pattern: str, only_folders: bool = False) -> list[str]:
                 found += [os.path.join(parent, ""), *_below(parent, only_folders, [_real(parent)])]
         elif glob.has_magic(name):
             visible = [item for item in _names(parent) if name.startswith(".") or not item.startswith(".")]
-            for item in fnmatch.filter(visible, name):
+            for item in (item for item in visible if _fits(item, name)):
                 path = os.path.join(parent, item)
                 if not (is_passed_over(item, name) and os.path.isdir(path)):
                     found.append(path)
         elif _exists(path := os.path.join(parent, name)):
             found.append(path if name or "**" in pattern else parent)
+            if name and not only_folders and _exists(path + SIDECAR_SUFFIX):
+                found.append(path + SIDECAR_SUFFIX)
     return found
+
+
+def _fits(name: str, wildcard: str) -> bool:
+    return fnmatch.fnmatchcase(name.removesuffix(SIDECAR_SUFFIX), wildcard)
+
+
+def fitting_digits(wildcard: str, before: str, count: int, after: str) -> Iterator[str]:
+    """Yield, in order, the numbers of `count` digits that make a name that matches, between these two parts.
+
+    It follows what is left of the wildcard from digit to digit, and so never tries all the numbers.
+    """
+    dead_ends: set[tuple[frozenset[str], int]] = set()
+
+    def advance(rests: frozenset[str], text: str) -> frozenset[str]:
+        for character in text:
+            rests = frozenset(left for rest in rests for left in _rests(rest, character))
+        return rests
+
+    def complete(rests: frozenset[str], digits: str) -> Iterator[str]:
+        if len(digits) == count:
+            if any(not rest.strip("*") for rest in advance(rests, after)):
+                yield digits
+        elif (place := (rests, len(digits))) not in dead_ends:
+            number = None
+            for digit in "0123456789"[not digits and count > 1 :]:
+                for number in complete(advance(rests, digit), digits + digit):
+                    yield number
+            if number is None:
+                dead_ends.add(place)
+
+    return complete(advance(frozenset([wildcard]), before), "")
+
+
+@lru_cache(4096)
+def _rests(wildcard: str, character: str) -> tuple[str, ...]:
+    """Return what may be left of a wildcard once it has matched one character."""
+    if not (token := _TOKEN.match(wildcard)):
+        return ()
+    rest = wildcard[token.end() :]
+    if token[0].startswith("*"):
+        return wildcard, *_rests(rest, character)
+    return (rest,) * fnmatch.fnmatchcase(character, token[0])
 
 
 def _exists(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._format.framing.index import SIDECAR_SUFFIX
 
@@ -40,6 +40,11 @@ def is_data(path: str) -> bool:
     if _HIDDEN.match(name) or is_ours(name) or _METADATA.fullmatch(name):
         return False
     return not name.endswith(".pb") or shard_prefix(name) is not None
+
+
+def is_shard_if_empty(name: str) -> bool:
+    """Say whether an empty file of this name is a shard with no records, and not a marker."""
+    return is_data(name) and not name.endswith("_$folder$")
 
 
 def is_hidden_data(name: str) -> bool:
@@ -84,6 +89,15 @@ def shard_prefix(name: str) -> str | None:
     """Return PREFIX if this is named as our shards are: PREFIX-N-of-M, and perhaps a suffix."""
     shard = parse_shard(name)
     return shard["stem"][:-1] if shard and shard["stem"].endswith("-") else None
+
+
+def folders_above(paths: Iterable[str]) -> set[str]:
+    """Return each folder that leads to one of these files, as the paths spell it."""
+    folders: set[str] = set()
+    for path in paths:
+        while (path := os.path.dirname(path)) not in folders:
+            folders.add(path)
+    return folders
 
 
 def listed(paths: list[str], shown: Callable[[str], str] = os.path.basename) -> str:

@@ -50,7 +50,8 @@ def make_spec(
     on_corrupt: str = "raise",
 ) -> FileSpec:
     if on_corrupt not in ("raise", "skip"):
-        raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {on_corrupt!r}")
+        shown = public(on_corrupt) if isinstance(on_corrupt, str) else type(on_corrupt)
+        raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {shown!r}")
     check_type("limits", limits, Limits)
     if not isinstance(storage_options, Mapping | None):  # The value is not shown: it may be a secret.
         raise ValueError(f"storage_options must be a dict, not a {type(storage_options).__name__}")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from .._features import FeatureMap
 from .._format.decode.decoder import AnyDecoder
-from .._listing.find import Patterns, as_patterns
+from .._listing.find import as_patterns
 from .._listing.names import listed
 from .._paths import Files
 from .._storage.urls import public
@@ -41,7 +41,7 @@ class Source:
         items = (
             files.values() if isinstance(files, Mapping) else files if isinstance(files, Collection) else ()
         )
-        if not isinstance(files, Patterns) and any(isinstance(item, Source | Mix) for item in items):
+        if any(isinstance(item, Source | Mix) for item in items):
             raise ValueError(
                 f"files is a {type(files).__name__} that holds a Source or a Mix; to mix by weight, pass "
                 "aiotfrec.Mix({name: source}), and to read files one after another, list each source.files"

@@ -18,7 +18,19 @@ from aiotfrec import DataLossError, Limits, Shard, Shuffle, count, open_indexed
 from aiotfrec._cli import _run
 from aiotfrec._dataset import index as indexing
 
-from support import ID, baseline, example, flip, framed, ids, is_back_to, make_files, offset_of, write
+from support import (
+    ID,
+    baseline,
+    example,
+    flip,
+    framed,
+    ids,
+    is_back_to,
+    make_files,
+    offset_of,
+    refused,
+    write,
+)
 
 
 @pytest.fixture
@@ -87,7 +99,7 @@ def test_sidecars_survive_a_copy_but_not_a_change(tmp_path, builds, compression)
     assert sorted(ids(tmp_path / "b" / "*", shuffle=True, indexed=True)) == list(range(50))
     assert builds == []
     write(min((tmp_path / "b").iterdir()), rows[:3])
-    assert count(tmp_path / "b") == 28
+    assert count(refused(tmp_path / "b", "its sidecar index was made for")) == 28
 
 
 def test_ranks_divide_the_work(tmp_path, builds):

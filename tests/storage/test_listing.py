@@ -8,7 +8,7 @@ import pytest
 import aiotfrec
 from aiotfrec._listing.globbing import glob_path
 
-from support import example, ids, write
+from support import example, ids, refused, write
 
 
 @pytest.fixture
@@ -113,12 +113,10 @@ def test_no_match_names_the_pattern(folder, pattern):
         ids([folder, folder / pattern])
 
 
-def test_missing_shards_are_named(folder, caplog):
-    ids(folder)
-    assert "lacks" not in caplog.text
+def test_missing_shards_are_named(folder):
     (folder / "train-00001-of-00003").unlink()
-    assert ids(folder) == ids(folder / "train-*") == [0, 2]
-    assert caplog.text.count("lacks 1 of its shards: train-00001-of-00003") == 2
+    for files in (folder, folder / "train-*"):
+        assert ids(refused(files, "lacks 1 of its shards (train-00001-of-00003)")) == [0, 2]
     with pytest.raises(FileNotFoundError, match="train-00001-of-00003"):
         ids(folder / "train@3")
 

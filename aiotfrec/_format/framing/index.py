@@ -14,6 +14,7 @@ VERSION = 1
 
 SIDECAR_MAGIC = b"AIOTFIDX"
 _HEADER = struct.Struct("<8sIIQQ16sQ")  # magic, version, compression, size, end, sample, blocks
+SIDECAR_HEADER_BYTES = _HEADER.size
 _COMPRESSIONS = ("none", "gzip", "zlib")
 _SAMPLE_BYTES = 4096
 
@@ -58,6 +59,11 @@ class FileIndex:
         body = _HEADER.pack(SIDECAR_MAGIC, VERSION, compression, size, self.end, sample, len(self.offsets))
         body += self.offsets.astype("<u8").tobytes() + self.counts.astype("<u4").tobytes()
         return body + crc32c(body).to_bytes(4, "little")
+
+
+def indexed_size(header: bytes) -> int | None:
+    """Return the size of the file that a stored index was made for, as its header says, unchecked."""
+    return _HEADER.unpack(header)[3] if len(header) == _HEADER.size else None
 
 
 def parse_index(data: bytes, size: int, sample: bytes | None) -> FileIndex | None:
