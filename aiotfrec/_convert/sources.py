@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -20,6 +21,7 @@ from .._tasks.parallel import map_parallel
 from .target import is_parquet
 
 _TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
+_TOP = re.compile(r"(hf://((datasets|spaces|buckets)/)?[^/]+/|\w+://)[^/]+")  # a repository, bucket or host
 
 
 async def list_sources(io: IOContext, spec: FileSpec) -> list[File]:
@@ -66,24 +68,29 @@ def _is_log(pattern: str) -> bool:
 
 async def _refuse_table_logs(storage: Storage, addresses: list[str]) -> None:
     """Look beside and above these files for the log that says which of a table's files and rows count."""
-    folders = set()
-    for address in {os.path.dirname(address): address for address in addresses}.values():
-        head, path, tail = split_url(address) if is_url(address) else ("", os.path.abspath(address), "")
-        # An empty path is a server's root, but is no bucket.
-        above = names.folders_above([path]) - ({""} if head.endswith("://") else set())
-        folders |= {(head, folder, tail) for folder in above}
+    one_per_folder = {os.path.dirname(address): address for address in addresses}.values()
 
-    async def check(place: tuple[str, str, str]) -> None:
-        head, folder, tail = place
+    async def check(place: tuple[str, str]) -> None:
+        folder, tail = place
         for name, kind in _TABLE_LOGS.items():
-            if await _holds_a_log(storage, head + os.path.join(folder, name) + tail):
+            if await _holds_a_log(storage, os.path.join(folder, name) + tail):
                 raise ValueError(
-                    f"{public(head + folder)} is {kind} table, whose Parquet files also hold deleted and "
+                    f"{public(folder)} is {kind} table, whose Parquet files also hold deleted and "
                     "replaced rows; read it with that format's own library, and give the result to "
                     "aiotfrec.arrow.write, or export it as plain Parquet"
                 )
 
-    await map_parallel(check, sorted(folders), 16)
+    await map_parallel(check, sorted({place for each in one_per_folder for place in _above(each)}), 16)
+
+
+def _above(address: str) -> list[tuple[str, str]]:
+    """Return the folders that lead to a file, each with the end of its URL, up to its bucket."""
+    head, path, tail = split_url(address) if is_url(address) else ("", os.path.abspath(address), "")
+    if tail.startswith("?"):  # A signature is for its file alone.
+        return []
+    top = _TOP.match(head + path)
+    folders = (head + folder for folder in names.folders_above([path]))
+    return [(folder, tail) for folder in folders if not top or len(folder) >= top.end()]
 
 
 async def _holds_a_log(storage: Storage, path: str) -> bool:

@@ -9,28 +9,28 @@ from .._errors import DecodeError
 from .._format.decode.decoder import Decoder
 from .._format.decode.engines import Empty
 from .._format.images.pixels import require_pillow
-from .layout import Batch
+from .layout import Batch, Leaf
 from .select import FeatureSelection
 
 
 class NestingDecoder(Decoder):
     """Decodes the flat features, fails the records whose parts do not fit, and nests each batch."""
 
-    def __init__(self, selection: FeatureSelection) -> None:
-        leaves = selection.leaves()
+    def __init__(self, leaves: list[Leaf], inferred: FeatureSelection | None = None) -> None:
+        """`inferred` is the selection that the leaves are from, if a sample described some of them."""
         if any(leaf.needs_pillow for leaf in leaves):
             require_pillow()
         super().__init__(
             {name: feature for leaf in leaves for name, feature in leaf.features.items()},
-            unwanted=selection.stored if selection.unknown() else None,
+            unwanted=inferred.stored if inferred else None,
         )
-        self._leaves, self._selection = leaves, selection
+        self._leaves, self._selection = leaves, inferred
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [self._nested(flat) for flat in super().batches(columns, cuts, empty)]
 
     def _missed(self, name: str, is_list: bool, steps: Sequence[Any]) -> str | None:
-        if not self._selection.has_stored(name):
+        if not (self._selection and self._selection.has_stored(name)):
             return None
         return (
             "has no column in the batches: the metadata does not describe it, and a sample of the records "

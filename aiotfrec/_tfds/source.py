@@ -107,10 +107,14 @@ async def _read_metadata(
     return SplitSource(
         files,
         subset=cast(slice, Slices(slices)) if slices else None,
-        make_decoder=partial(NestingDecoder, selection),
+        make_decoder=partial(_decoder, selection),
         known=tuple(map(KnownFile, counts)),
         label_names=await _label_names(io, root, chosen),
     )
+
+
+def _decoder(selection: FeatureSelection) -> NestingDecoder:
+    return NestingDecoder(selection.leaves(), selection if selection.unknown() else None)
 
 
 async def _label_names(io: IOContext, root: str, parts: Sequence[Leaf | Unknown]) -> dict[str, list[str]]:

@@ -2,18 +2,21 @@
 
 import gzip
 import io
+import json
 import random
 import tarfile
 import time
 from collections import Counter
 from email.utils import formatdate
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import aiotfrec
 from aiotfrec import Limits, StorageError, stream
 from aiotfrec._cli import _run
-from aiotfrec._format.framing.index import SIDECAR_MAGIC
+from aiotfrec._format.framing.index import SIDECAR_MAGIC, IndexBuilder
 from aiotfrec._storage.storage import Storage
 
 from clouds import Cloud
@@ -80,6 +83,35 @@ def test_every_form(cloud):
     for missing in ("se", "set/u*", "no/*/x"):
         with pytest.raises(FileNotFoundError, match=missing.partition("*")[0]):
             read(cloud, missing)
+
+
+def test_what_is_not_one_whole_data_set(cloud):
+    fill(cloud, "gap/t-0-of-3", "gap/t-2-of-3", "more/a", "more/day=1/a", "cut/a.tfrecord")
+    cloud.put("cut/a.tfrecord.aioidx", IndexBuilder().finish("none", 0).to_bytes(0, bytes(16)))
+    for folder, problem, expected in [
+        ("gap", "t-1-of-3", [0, 1]),
+        ("more", "day", [2]),
+        ("cut", "sidecar", [4]),
+    ]:
+        for files in (folder, f"{folder}/*"):
+            with pytest.raises(aiotfrec.FileSetError, match=problem) as caught:
+                read(cloud, files)
+            assert rest_of(stream(caught.value.files, ID, storage_options=cloud.options)) == expected
+    assert read(cloud, "gap/t-[02]-*") == [0, 1]
+
+
+def test_a_tables_log_is_found_above_its_files(cloud, tmp_path, capsys):
+    pq.write_table(pa.table({"id": [1]}), tmp_path / "a.parquet")
+    cloud.put("t/day=1/a.parquet", (tmp_path / "a.parquet").read_bytes())
+    options = [
+        f"--storage-option={name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in cloud.options.items()
+    ]
+    call = ["convert", f"{cloud.root}/t/day=1/a.parquet", *options]
+    assert _run([*call, str(tmp_path / "plain.tfrecord")]) == 0
+    cloud.put("t/_delta_log/0.json", b"{}")
+    assert _run([*call, str(tmp_path / "delta.tfrecord")]) == 2
+    assert "Delta table" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("retries", [0, 1])
