@@ -76,7 +76,7 @@ class Decoder:
     """Decodes Examples into columns, and cuts columns into batches. Threads may share one.
 
     If the features were `inferred`, errors say what to declare, and any other key fails its record.
-    With `unwanted`, too, other keys are looked at, but for these.
+    Giving `unwanted` also makes other keys fail, except for those in it.
     There is a column for each field, and then for each nullable one a mask of the rows that lack it.
     """
 
@@ -99,11 +99,11 @@ class Decoder:
         self._row_bytes = variable * _VARIABLE_ROW_BYTES
         self._batch_bytes = (len(self.fields) + 2 * variable) * ARRAY_BYTES
         self._inferred = inferred
-        self._read_lists = inferred or sequence_features is not None
         self._known: set[Key] | None = None
         if inferred or unwanted is not None:
             self._known = {(field.name, field.is_list) for field in self.fields}
             self._known |= {(name, False) for name in unwanted or ()}
+        self._read_lists = self._known is not None or sequence_features is not None
         self._engine = _ENGINES[engine](self.fields, self._read_lists, self._known)
 
     def flags(self, records: list[bytes]) -> bytes:
