@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from .._errors import logger
 from .._paths import Files
@@ -67,7 +66,7 @@ def as_patterns(files: Files) -> Patterns:
             "to mix by weight, use aiotfrec.Mix({name: aiotfrec.Source(files, weight)})"
         )
     return Patterns(
-        unquote(local_path(pattern) or "") if pattern.startswith("file://") else os.path.expanduser(pattern)
+        (local_path(pattern) or "") if pattern.startswith("file://") else os.path.expanduser(pattern)
         for pattern in patterns
     )
 

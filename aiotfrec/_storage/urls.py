@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 
 class Scheme(NamedTuple):
@@ -48,8 +49,8 @@ def is_url(path: str) -> bool:
 
 def local_path(path: str) -> str | None:
     """Return the path that a path or a file:// URL stands for, and None for any other URL."""
-    path = _FILE_URL.sub("", path)
-    return None if is_url(path) else path
+    plain = _FILE_URL.sub("", path)
+    return None if is_url(plain) else unquote(plain) if path.startswith("file://") else plain
 
 
 def split_query(path: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -21,18 +22,24 @@ from .outputs import Destination, Output
 from .upload import RemoteDestination
 
 _BUFFER_BYTES = MIB
-_OTHER_COMPRESSIONS = (".br", ".bz2", ".lz4", ".lzo", ".snappy", ".sz", ".xz", ".zip", ".zst", ".zstd")
+_OTHER_COMPRESSIONS = re.compile(r"\.(7z|br|brotli|bz2|bzip2|lz[4o]?|lzma|snappy|sz|xz|zip|zstd?)$", re.I)
+_URL_AS_PATH = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/(?!/)")
 
 
 def writing_compression(path: str, compression: str) -> str:
     name = compression_name(compression)
-    if name == "auto" and path.lower().endswith(_OTHER_COMPRESSIONS):
-        logger.warning("%s is written uncompressed; the suffixes that compress are .gz and .zz", public(path))
+    if name != "none" and (suffix := _OTHER_COMPRESSIONS.search(path)):
+        raise ValueError(
+            f"{public(path)}: a TFRecord file cannot be compressed as {suffix[0]}; "
+            "end the name in .gz for gzip, .zz for zlib, or .tfrecord for no compression"
+        )
     return names.compression_of_suffix(path) if name == "auto" else name
 
 
 def destination_of(path: str, storage_options: Mapping[str, Any] | None) -> Destination:
     """Return where the file at `path` and its neighbours go. This does no I/O. Close the result."""
+    if mangled := _URL_AS_PATH.match(path):
+        raise ValueError(f"a {mangled[1]}:// URL has lost a slash, as it does in a Path; give it as a str")
     return RemoteDestination(path, storage_options) if local_path(path) is None else LocalDestination(path)
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -243,10 +244,23 @@ for write in one_file, shards(rows), shards(iter(rows)), shards(iter(rows[:1])):
     assert os.listdir(tmp_path) == []
 
 
-def test_suffixes_of_other_tools(tmp_path, caplog):
+def test_suffixes_of_other_tools(tmp_path):
     (path,) = write_shards(tmp_path / "data.tfrecord.deflate", [example(1)])
     assert path.endswith("data-00000-of-00001.tfrecord.deflate")
     assert zlib.decompress(Path(path).read_bytes()) == framed(example(1))
-    assert not caplog.text
-    TFRecordWriter(tmp_path / "data.zst").close()
-    assert "data.zst is written uncompressed" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["data.zst", "data.tfrecord.BZ2", "data.lz4"])
+@pytest.mark.parametrize("compression", ["auto", "gzip"])
+@pytest.mark.parametrize("write", [TFRecordWriter, AsyncTFRecordWriter, partial(write_shards, rows=[b""])])
+def test_a_suffix_of_another_compression_is_refused(tmp_path, write, compression, name):
+    with pytest.raises(ValueError, match=r"cannot be compressed as .* end the name in \.gz"):
+        write(tmp_path / name, compression=compression)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_url_in_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"^a s3:// URL has lost a slash[^@]*$"):
+        write_shards(Path("s3://me:hunter2@bucket/train"), [b""])
+    assert os.listdir() == []

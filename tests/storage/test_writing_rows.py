@@ -8,7 +8,7 @@ import pytest
 import aiotfrec
 from aiotfrec import encode_example, encode_sequence_example, write_shards
 
-from support import ID, flat, make_files
+from support import ID, flat, ids, make_files
 
 
 def with_writer(path, rows):
@@ -36,13 +36,49 @@ every_writer = pytest.mark.parametrize(
 
 
 @every_writer
-@pytest.mark.parametrize("values", [(0, 0.5), (0.5, 0), ("a", float("nan")), ([1], np.array([]))], ids=repr)
-def test_a_feature_that_changes_its_kind_gets_one_warning(tmp_path, caplog, write, values):
-    rows = [{"id": 1, "x": value} for value in (None, values[0], [], values[1], values[1], values[0])]
-    write(tmp_path / "data", rows)
-    (message,) = caplog.messages
-    assert all(part in message for part in (str(tmp_path), "'x'", "row 1 ", "row 3,"))
+@pytest.mark.parametrize("form", [dict, lambda row: aiotfrec.Example.FromString(encode_example(row))])
+@pytest.mark.parametrize("values", [(0, 0.5), (0.5, 0), ("a", float("nan")), (np.array([]), [1])], ids=repr)
+def test_a_feature_that_changes_its_kind_is_refused(tmp_path, write, form, values):
+    rows = [{"id": 1, "x": value} for value in (None, values[0], *[[]] * 500, values[1])]
+    with pytest.raises(ValueError, match=r"'x' holds .* in row 1 but .* in row 502.* one type in all rows"):
+        write(tmp_path / "data", map(form, rows))
+    assert not list(tmp_path.iterdir())
+    write(tmp_path / "data", map(encode_example, rows))
     assert flat(aiotfrec.records(tmp_path)) == list(map(encode_example, rows))
+
+
+def test_a_sequence_that_changes_its_kind_is_refused(tmp_path):
+    def rows(*steps):
+        encoded = (encode_sequence_example({"x": "text"}, {"x": step}) for step in steps)
+        return map(aiotfrec.SequenceExample.FromString, encoded)
+
+    write_shards(tmp_path / "data", rows([1], [], [None, 2]))
+    with pytest.raises(ValueError, match="sequence 'x' holds integers in row 0 but floats in row 1"):
+        write_shards(tmp_path / "data", rows([1], [None, 0.5]))
+
+
+@every_writer
+def test_an_empty_array_takes_the_kind_of_the_earlier_rows(tmp_path, write):
+    write(tmp_path / "data", [{"x": np.array(tokens)} for tokens in ([1], [], [2])])
+    (batch,) = aiotfrec.stream(tmp_path, {"x": aiotfrec.VarLenFeature("int64")})
+    assert [row.tolist() for row in batch["x"]] == [[1], [], [2]]
+
+
+def test_a_refused_row_sets_no_kind(tmp_path):
+    others = {f"new{number}": 1 for number in range(20)}
+    with aiotfrec.TFRecordWriter(tmp_path / "data") as writer:
+        writer.write({"id": 0})
+        with pytest.raises(ValueError, match="'id' holds integers"):
+            writer.write({**others, "id": 0.5})
+        writer.write({**dict.fromkeys(others, "text"), "id": 1})
+    assert ids(tmp_path) == [0, 1]
+
+
+@every_writer
+def test_a_name_with_a_nul_is_written_whole(tmp_path, write):
+    write(tmp_path / "data", [{"a": "text", "a\0b": 1, "a\0c": 0.5}])
+    (batch,) = aiotfrec.stream(tmp_path)
+    assert {name: column[0] for name, column in batch.items()} == {"a": b"text", "a\0b": 1, "a\0c": 0.5}
 
 
 @every_writer
@@ -52,15 +88,37 @@ def test_an_error_names_the_feature_and_the_row(tmp_path, write):
     assert not list(tmp_path.iterdir())
 
 
+def in_progress_bar(rows):
+    return type("Bar", (), {"iterable": rows, "__iter__": lambda _: iter(rows)})()
+
+
+def in_data_loader(rows):
+    parts = {"dataset": [], "batch_sampler": [], "__iter__": lambda _: iter(rows)}
+    return type("DataLoader", (), parts)()
+
+
 @pytest.mark.parametrize("write", [write_shards, with_awrite_shards])
-@pytest.mark.parametrize(("batch_size", "warnings"), [(1, 0), (4, 1)])
-def test_a_stream_of_batches_gets_one_warning(tmp_path, caplog, write, batch_size, warnings):
-    paths = make_files(tmp_path, [12])
-    write(tmp_path / "new" / "data", aiotfrec.stream(paths, ID, batch_size=batch_size))
-    assert caplog.text.count("aiotfrec convert") == warnings
-    assert len(flat(aiotfrec.records(tmp_path / "new"))) == 12 // batch_size
+@pytest.mark.parametrize("wrap", [iter, in_progress_bar, in_data_loader])
+def test_a_stream_of_batches_is_refused(tmp_path, write, wrap):
+    paths, new = make_files(tmp_path, [12]), tmp_path / "new"
+    with pytest.raises(TypeError, match=r"a batch of 4 rows.*aiotfrec convert.*encode_example"):
+        write(new / "data", wrap(aiotfrec.stream(paths, ID, batch_size=4)))
     with pytest.raises(TypeError, match="each item of each batch"):
-        write(tmp_path / "other", aiotfrec.records(paths))
+        write(new / "data", aiotfrec.records(paths))
+    assert not list(new.glob("*"))
+    write(new / "data", wrap(aiotfrec.stream(paths, ID, batch_size=1)))
+    assert ids(new) == list(range(12))
+    write(new / "data", map(encode_example, aiotfrec.stream(paths, ID, batch_size=4)))
+    assert len(flat(aiotfrec.records(new))) == 3
+
+
+@every_writer
+def test_a_batch_is_known_by_its_ragged_column(tmp_path, write):
+    features = ID | {"padding": aiotfrec.VarLenFeature("bytes")}
+    (batch,) = aiotfrec.stream(make_files(tmp_path, [3]), features)
+    with pytest.raises(TypeError, match="a batch of 3 rows"):
+        write(tmp_path / "data", [batch])
+    write(tmp_path / "data", [{**batch, "id": 1}, {"tokens": np.arange(3), "mask": np.ones(3, bool)}])
 
 
 MASKED = np.ma.array([1, 2], mask=[False, True])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._ragged import Array, Ragged
 from .. import protos
+from .float32 import EXACT_UP_TO, first_changed
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _MESSAGE_KINDS = {"BytesList": "bytes_list", "FloatList": "float_list", "Int64List": "int64_list"}
@@ -25,8 +26,9 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
     A value is a number, bool, bytes or str, an array or nested list of them (which is
     flattened), or a `Feature`. Text is stored as UTF-8, bools as integers, and floats as
     float32. `None` and an untyped empty list give a feature with no kind, which reads as missing;
-    so do pandas' `NA` and `NaT`, and `numpy.ma.masked`. A float too large for float32 is a
-    `ValueError`, as is an array with masked values, or with nulls among integers.
+    so do pandas' `NA` and `NaT`, and `numpy.ma.masked`. It is a `ValueError` if a float is too large
+    for float32, or looks like an id or a time that float32 would change; so is an array with masked
+    values, or with nulls among integers.
     """
     return serialized(build_example(mapping))
 
@@ -47,7 +49,7 @@ def encode_sequence_example(
     example = protos.SequenceExample()
     _fill_features(example.context, context or {})
     for name, steps in _items(sequences):
-        steps = steps.feature if _message_name(steps) == "FeatureList" else steps
+        steps = steps.feature if message_name(steps) == "FeatureList" else steps
         steps = _as_array(name, steps) if is_table(steps) else steps
         if isinstance(steps, (str, Mapping, *_BYTES_LIKE)) or not isinstance(steps, Iterable):
             raise TypeError(f"sequence {name!r} must be a list or array of steps, not {type(steps).__name__}")
@@ -66,7 +68,7 @@ def serialized(message: Any) -> bytes:
     return data
 
 
-def _message_name(value: Any) -> str | None:
+def message_name(value: Any) -> str | None:
     """Messages are known by name, since TensorFlow's classes are not ours."""
     return value.DESCRIPTOR.name if hasattr(value, "DESCRIPTOR") else None
 
@@ -76,7 +78,7 @@ def _items(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         raise TypeError(f"expected a mapping from names to values, not {type(mapping).__name__}")
     for name, value in mapping.items():
         if not isinstance(name, str):
-            raise TypeError(f"the names of features must be strings, not {name!r}")
+            raise TypeError(f"the names of features must be strings, not {type(name).__name__}")
         yield name, value
 
 
@@ -87,7 +89,7 @@ def _fill_features(features: Any, mapping: Mapping[str, Any]) -> None:
 
 
 def _fill(feature: Any, name: str, value: Any) -> None:
-    message = _message_name(value)
+    message = message_name(value)
     if message == "Feature":
         feature.MergeFromString(value.SerializeToString())
     elif message in _MESSAGE_KINDS:
@@ -120,18 +122,36 @@ def _as_array(name: str, value: Any) -> Array:
     return array
 
 
+def _as_float32(name: str, array: Array) -> Array:
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            rounded = array.astype("<f4")
+    except (FloatingPointError, OverflowError):
+        worst = max((value for value in array.flat if abs(value) < np.inf), key=abs)
+        raise ValueError(
+            f"feature {name!r}: {worst} does not fit float32, the only float that an Example holds; "
+            "store `array.tobytes()`, and read it with a RawFeature"
+        ) from None
+    if (place := first_changed(array)) is not None:
+        raise ValueError(
+            f"feature {name!r}: float32, the only float that an Example holds, would change "
+            f"{array.flat[place]} to {float(rounded.flat[place])}. Give ids and times an integer type, "
+            "such as int64 milliseconds; or, if rounding is meant, cast to numpy.float32"
+        )
+    return rounded
+
+
+def _fill_from_numbers(feature: Any, name: str, numbers: list[Any]) -> None:
+    """Store Python's numbers as floats. Large ones stay objects, since float64 would round some integers."""
+    are_small = max(map(abs, numbers), default=0) <= EXACT_UP_TO
+    floats = np.array(numbers, "<f4") if are_small else _as_float32(name, np.array(numbers, object))
+    _fill_from_array(feature, name, floats)
+
+
 def _fill_from_array(feature: Any, name: str, array: Array) -> None:
     if array.dtype.kind == "f":
         feature.float_list.SetInParent()
-        try:
-            with np.errstate(all="ignore", over="raise"):
-                packed = array.astype("<f4").tobytes()
-        except FloatingPointError:
-            worst = max(array[np.isfinite(array)], key=abs)
-            raise ValueError(
-                f"feature {name!r}: {worst} does not fit float32, the only float that an Example holds; "
-                "store `array.tobytes()`, and read it with a RawFeature"
-            ) from None
+        packed = (array if array.dtype == "<f4" else _as_float32(name, array)).tobytes()
         # Packed floats are laid out as one bytes value is, and this way keeps every bit.
         feature.float_list.MergeFromString(protos.BytesList(value=[packed]).SerializeToString())
     elif array.dtype.kind in "biu":
@@ -174,7 +194,7 @@ def _fill_from_items(feature: Any, name: str, items: list[Any]) -> None:
             )
         feature.int64_list.value.extend(map(int, items))
     elif all(issubclass(kind, int | float) for kind in types):
-        _fill_from_array(feature, name, np.array(items, np.float64))
+        _fill_from_numbers(feature, name, items)
     elif all(issubclass(kind, (str, *_BYTES_LIKE)) for kind in types):
         feature.bytes_list.value.extend(
             item.encode() if isinstance(item, str) else bytes(item) for item in items
@@ -189,13 +209,12 @@ def _fill_steps(features: Any, name: str, steps: Iterable[Any]) -> None:
     signed = {}  # The true values of the steps that are stored with negative ones, as a large uint64 is.
     for number, step in enumerate(steps):
         _fill(feature := features.add(), name, step)
-        if min(feature.int64_list.value, default=0) < 0 and not _message_name(step):
+        if min(feature.int64_list.value, default=0) < 0 and not message_name(step):
             signed[number] = _flattened(name, step)
     kinds = {feature.WhichOneof("kind") for feature in features} - {None}
     if kinds == {"int64_list", "float_list"}:
         for number, feature in enumerate(features):
             if feature.HasField("int64_list"):
-                values = signed.get(number, feature.int64_list.value[:])
-                _fill_from_array(feature, name, np.array(values, np.float64))
+                _fill_from_numbers(feature, name, signed.get(number, feature.int64_list.value[:]))
     elif len(kinds) > 1:
         raise TypeError(f"sequence {name!r} mixes numbers with bytes")
