@@ -39,7 +39,9 @@ class _OneFile:
         self._file: RecordFile | None = None
 
     def get(self) -> RecordFile:
-        self._file = self._file or RecordFile(self.destination, self._path, self._compression)
+        if not self._file:
+            self._file = RecordFile(self.destination, self._path, self._compression)
+            self._file.warn_if_forgotten()
         return self._file
 
     def add(self, payloads: list[bytes]) -> None:
@@ -54,9 +56,11 @@ class _OneFile:
 
     def discard(self) -> None:
         """Drop the file, unless it is complete, and let go of the destination."""
-        if self._file:
-            self._file.discard()
-        self.destination.close()
+        try:
+            if self._file:
+                self._file.discard()
+        finally:
+            self.destination.close()
 
 
 class TFRecordWriter:
@@ -249,7 +253,7 @@ def write_shards(
 
     Give `num_shards` for equal numbers of rows, or `max_bytes` (before compression; 256 MiB
     if neither is given). A suffix on `prefix`, such as ".tfrecord.gz", moves to the end.
-    `index` adds sidecars. No shard appears until all are complete.
+    `index` adds sidecars. No shard appears until all are complete, and they replace the prefix's older set.
     `prefix` may be a URL, with `storage_options` for its fsspec file system.
     """
     count = row_count(rows)
@@ -272,6 +276,7 @@ async def awrite_shards(
     shards = ShardSet(prefix, num_shards, max_bytes, index, compression, storage_options, row_count(rows))
     thread = _WritingThread(RowEncoder(public(shards.prefix), rows), shards.add, shards.destination)
     try:
+        await thread.then(shards.begin)
         async for row in rows if isinstance(rows, AsyncIterable) else _each(rows):
             await thread.add(row)
         return await thread.then(shards.close)

@@ -1,22 +1,23 @@
 """What a conversion writes, and the checks that keep it from replacing what it should not."""
 
+import fnmatch
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._listing import names
 from .._storage.files import File
-from .._storage.urls import is_url, public
+from .._storage.urls import local_path, public
 from .._tasks.parallel import map_parallel
-from .._writing.targets import check_index_targets, place_of
+from .._writing.record_file import writing_compression
+from .._writing.shard_names import ShardNames
+from .._writing.targets import check_index_targets, files_at, holds_other_data, place_of
 
 RECORD_COMPRESSIONS = ("none", "gzip", "zlib")
 PARQUET_COMPRESSIONS = ("none", "gzip", "snappy", "zstd", "lz4", "brotli")
-_HEAD_BYTES = 4096
 
 
 def is_parquet(path: str) -> bool:
@@ -49,6 +50,8 @@ class Target:
             raise ValueError(f"the name {self.shown} means {implied}, not --compression {self.compression}")
         if implied != "none" and is_parquet(os.path.splitext(self.path)[0]):
             raise ValueError("Parquet is compressed inside; end TARGET in .parquet, and use --compression")
+        if not self.parquet:
+            writing_compression(self.path, self.compression)
 
     @property
     def shown(self) -> str:
@@ -66,13 +69,13 @@ class Target:
     def is_set(self) -> bool:
         return bool(self.shards or self.max_bytes or not os.path.splitext(self.path)[1])
 
+    @property
+    def shard_names(self) -> ShardNames:
+        return ShardNames(self.path, writing_compression(self.path, self.compression))
+
     def shards_among(self, neighbours: Sequence[str]) -> list[str]:
-        """Return the paths of the shards with this prefix, given the names in its folder."""
-        stem = os.path.basename(names.split_suffix(self.path)[0])
-        folder = self.path.removesuffix(os.path.basename(self.path))
-        return [
-            folder + name for name in filter(names.is_data, neighbours) if names.shard_prefix(name) == stem
-        ]
+        """Return the paths of the shards that this set would replace, given the names in its folder."""
+        return [path for path in self.shard_names.among(neighbours) if not path.endswith(SIDECAR_SUFFIX)]
 
 
 async def check_target(
@@ -83,26 +86,22 @@ async def check_target(
     sources: Sequence[File],
 ) -> None:
     """Raise if writing `target` could lose data. `patterns` are what `sources` were found by."""
-    try:
-        itself, *shards = await io.storage.stat([target.path, *older_shards])
-    except PermissionError:
-        if is_url(target.path):  # A login that may only write gets this answer for a new name too.
-            return
-        raise
-    if itself and itself.is_folder:
+    itself = await files_at(io.storage, [target.path])
+    if itself and itself[0].is_folder:
         raise _is_a_folder(target.path)
-    replaced = [file for file in (shards if target.is_set else [itself]) if file]
+    replaced = await files_at(io.storage, older_shards) if target.is_set else itself
     read = {place_of(file.address) for file in sources} if replaced else set()
     for file in replaced:
         if place_of(file.address) in read:
             raise ValueError(f"{file.path} is part of SOURCE, which is never changed; choose another TARGET")
 
+    is_ours = _starts_as_parquet if target.parquet else starts_with_record
+
     async def check_kind(file: File) -> None:
-        head = b"" if file.is_folder else await io.storage.read_range(file, 0, _HEAD_BYTES)
-        if file.is_folder or not (head[:4] == b"PAR1" if target.parquet else starts_with_record(head)):
+        if file.is_folder or await holds_other_data(io.storage, file, is_ours):
             raise ValueError(f"{file.path} exists and is not a {target.kind} file; the last name is TARGET")
 
-    await map_parallel(check_kind, [file for file in replaced if file.size or file.is_folder], 16)
+    await map_parallel(check_kind, replaced, 16)
     if target.index:
         paths = older_shards if target.is_set else [target.path]
         await check_index_targets(io.storage, [path + SIDECAR_SUFFIX for path in paths])
@@ -111,9 +110,25 @@ async def check_target(
             f"{target.shown} exists, and may be one of the sources: the last name is TARGET. "
             "If that is what you mean, add --force"
         )
-    folders = set(patterns) - {file.path for file in sources}
-    if place_of(os.path.dirname(target.path) or ".") in map(place_of, folders):
-        logger.warning("%s is inside SOURCE, so that folder will hold each record twice", target.shown)
+    named = {file.path for file in sources}
+    if any(_would_read(pattern, target) for pattern in patterns if public(pattern) not in named):
+        raise ValueError(
+            f"{target.shown} is inside SOURCE, which would then hold each record twice; "
+            "choose a TARGET in another folder"
+        )
+
+
+def _starts_as_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1")
+
+
+def _would_read(pattern: str, target: Target) -> bool:
+    """Say whether `pattern` is the target's folder, or a glob in it that matches the target."""
+    path = target.shard_names.path(0, target.shards or 1) if target.is_set else target.path
+    folder, name = os.path.split(local_path(path) or path)
+    above, glob = os.path.split(pattern)
+    place = place_of(folder or ".")
+    return place == place_of(pattern) or (fnmatch.fnmatchcase(name, glob) and place == place_of(above or "."))
 
 
 def _may_be_from_a_glob(target: Target, patterns: Sequence[str], sources: Sequence[File]) -> bool:

@@ -2,25 +2,35 @@
 
 import contextlib
 import errno
+import io
 import os
 import stat
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable
 from typing import IO
 
+from .._listing.names import UNFINISHED_SUFFIX
+from .._options import MIB
+from .._storage.local.mounts import object_store_devices
 from .._storage.urls import is_url, local_path, public
+from .interrupts import see_through
+from .locks import Claim, FileLock, lock_name
 from .no_rename import SpooledFile, can_rename
-from .outputs import Ranges, Step, errors_name, unfinished_name
+from .outputs import Lock, Ranges, Step, errors_name, unfinished_name
 
 
 class AtomicFile:
-    """An `Output` that is written under a hidden name, and then renamed."""
+    """An `Output` that is written under a hidden name, and then renamed. Until then it is in `pending`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, pending: set["AtomicFile"]) -> None:
         self._folder = os.path.dirname(path)
         folder, name = os.path.split(os.path.realpath(path))
         self._path = os.path.join(folder, name)
         self._temporary = os.path.join(folder, unfinished_name(name))
+        self._file: IO[bytes] = io.BytesIO()
+        self._pending = pending
+        pending.add(self)  # Before the file is there, in case Ctrl-C comes right after.
         with errors_name(path):
             self._file = open(self._temporary, "xb", buffering=0)  # noqa: SIM115
 
@@ -46,11 +56,13 @@ class AtomicFile:
                 pieces = [os.pread(file.fileno(), size, offset) for offset, size in sample]
         self._prepare_to_replace()
         os.replace(self._temporary, self._path)
+        self._pending.discard(self)
         return pieces
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self.abandon())
+        self._pending.discard(self)
 
     def abandon(self) -> str:
         with contextlib.suppress(OSError):
@@ -71,24 +83,22 @@ class LocalDestination:
         self._start = "" if os.path.isabs(local_path(path) or "") else os.getcwd()
         self._folder = os.path.dirname(self._absolute(path))
         self._spool: IO[bytes] | None = None  # One for all files, since descriptors are limited.
+        self._pending: set[AtomicFile] = set()
+        self.interrupted = threading.Event()
 
     def create(self, path: str, provisional: bool = False) -> AtomicFile | SpooledFile:
         path = self._absolute(path)
         _check_replaceable(path)
         if can_rename(os.path.dirname(os.path.realpath(path))):
-            return AtomicFile(path)
+            return AtomicFile(path, self._pending)
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
         return SpooledFile(path, self._spool)
 
     def write_small(self, path: str, data: bytes) -> None:
         file = self.create(path)
-        try:
-            file.write(data)
-            file.finish(durable=False)
-            file.publish()
-        except BaseException:
-            file.discard()
-            raise
+        file.write(data)
+        file.finish(durable=False)
+        file.publish()
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self._absolute(path))
@@ -96,17 +106,33 @@ class LocalDestination:
     def remove(self, path: str) -> None:
         os.unlink(self._absolute(path))
 
-    def back_up(self, path: str, backup: str) -> bool:
-        if not can_rename(self._folder):
-            return False
-        path, backup = self._absolute(path), self._absolute(backup)
-        try:
-            os.link(path, backup, follow_symlinks=False)
-        except OSError:  # Mounts of object stores have no hard links.
-            os.rename(path, backup)
-        return True
+    def lock(self, prefix: str) -> Lock:
+        prefix = self._absolute(prefix)
+        claim = Claim(self, prefix, lambda: LocalDestination(prefix))
+        if not self.can_undo():  # A file to lock could never be deleted.
+            return FileLock(self._folder, claim)
+        if os.stat(self._folder).st_dev in object_store_devices():  # Its `flock` reaches no other machine.
+            return claim
+        return FileLock(os.path.join(self._folder, lock_name(prefix) + UNFINISHED_SUFFIX), claim)
 
-    def clean_up(self, steps: Sequence[Step]) -> bool:
+    def can_undo(self) -> bool:
+        return can_rename(self._folder)
+
+    def back_up(self, path: str, backup: str, keep: bool) -> None:
+        path, backup = self._absolute(path), self._absolute(backup)
+        _check_replaceable(path)
+        with contextlib.suppress(OSError):  # Mounts of object stores have no hard links.
+            return os.link(path, backup, follow_symlinks=False)
+        if not keep:
+            return os.rename(path, backup)
+        copy = self.create(backup)
+        with open(path, "rb") as file:
+            while piece := file.read(MIB):
+                copy.write(piece)
+        copy.finish()
+        copy.publish()
+
+    def clean_up(self, steps: Iterable[Step], count: int) -> bool:
         try:
             for path, backup in steps:
                 with contextlib.suppress(FileNotFoundError):
@@ -127,16 +153,23 @@ class LocalDestination:
         os.makedirs(self._folder, exist_ok=True)
 
     def names(self) -> list[str]:
-        return os.listdir(self._folder)
+        with contextlib.suppress(FileNotFoundError):
+            return os.listdir(self._folder)
+        return []
 
     def temporary_folder(self) -> str:
         # Beside the output, where there is known to be room, if the file system is a full one.
         return self._folder if can_rename(self._folder) else tempfile.gettempdir()
 
     def interrupt(self) -> None:
-        """A system call cannot be cut short."""
+        self.interrupted.set()
 
     def close(self) -> None:
+        see_through(self._discard)
+
+    def _discard(self) -> None:
+        for file in list(self._pending):
+            file.discard()
         if self._spool:
             with contextlib.suppress(OSError):
                 self._spool.close()

@@ -13,6 +13,7 @@ import tempfile
 from typing import IO
 
 from .._format.framing.frames import HEADER_BYTES, header_length
+from .interrupts import with_clean_up
 from .outputs import Ranges, errors_name, unfinished_name
 
 _NO_RENAME = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM}
@@ -30,16 +31,21 @@ def can_rename(folder: str) -> bool:
 def _try_rename(folder: str, device: int) -> bool:
     """Try it on an empty folder, which unlike a file such a mount keeps to itself and can remove."""
     probe, renamed = (os.path.join(folder, unfinished_name("probe")) for _ in range(2))
-    os.mkdir(probe)
-    try:
-        os.rename(probe, renamed)
-        probe = renamed
-    except OSError as error:
-        return error.errno not in _NO_RENAME
-    finally:
-        with contextlib.suppress(OSError):
-            os.rmdir(probe)
-    return True
+
+    def rename() -> bool:
+        os.mkdir(probe)
+        try:
+            os.rename(probe, renamed)
+        except OSError as error:
+            return error.errno not in _NO_RENAME
+        return True
+
+    def remove() -> None:
+        for path in (probe, renamed):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+
+    return with_clean_up(rename, remove)
 
 
 class SpooledFile:

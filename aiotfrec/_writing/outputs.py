@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from .._listing.names import UNFINISHED_SUFFIX
@@ -32,8 +33,23 @@ class Output(Protocol):
         """Give up on the file, and return where its content stays, if anywhere."""
 
 
+class Lock(Protocol):
+    """The right to publish under one prefix."""
+
+    def acquire(self) -> bool:
+        """Try once to take it."""
+
+    def check(self) -> None:
+        """Raise OSError if another writer may have taken it since."""
+
+    def release(self) -> None:
+        """Give it up, or the attempt to take it. It never raises, and may be called again."""
+
+
 class Destination(Protocol):
     """The folder, on a disk or behind a URL, that one writer puts its files in."""
+
+    interrupted: threading.Event
 
     def create(self, path: str, provisional: bool = False) -> Output:
         """Begin a file. If `provisional`, it will be published under another name."""
@@ -45,13 +61,18 @@ class Destination(Protocol):
 
     def remove(self, path: str) -> None: ...
 
-    def back_up(self, path: str, backup: str) -> bool:
-        """Link or copy a file to `backup`, or failing that move it. Return False if none can be done."""
+    def lock(self, prefix: str) -> Lock: ...
 
-    def clean_up(self, steps: Sequence[Step]) -> bool:
-        """Take the steps up to the first that fails, and say whether none did. A missing file is no failure.
+    def can_undo(self) -> bool:
+        """Say whether a file that is made here can be moved and deleted again."""
 
-        It also works after `interrupt`.
+    def back_up(self, path: str, backup: str, keep: bool) -> None:
+        """Link, copy or move a file to `backup`. If `keep`, move it only where there is no other way."""
+
+    def clean_up(self, steps: Iterable[Step], count: int) -> bool:
+        """Take the `count` steps up to the first that fails, and say whether none did.
+
+        A missing file is no failure. It also works after `interrupt`.
         """
 
     def locate(self, path: str) -> str:
@@ -59,15 +80,17 @@ class Destination(Protocol):
 
     def make_folder(self) -> None: ...
 
-    def names(self) -> list[str]: ...
+    def names(self) -> list[str]:
+        """List the folder, which is empty if it is missing."""
 
     def temporary_folder(self) -> str:
         """Return a local folder for scratch files."""
 
     def interrupt(self) -> None:
-        """From any thread, end the waits for a server. Only discarding and `clean_up` work afterwards."""
+        """From any thread, end the waits for a server or a lock. Only cleaning up works afterwards."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Discard every file that was not published."""
 
 
 def unfinished_name(name: str) -> str:

@@ -1,136 +1,164 @@
-"""Giving the shards of a set their names, where an older set may have them.
+"""Giving the shards of a set their names, in the place of whatever older set the prefix has.
 
-Files can only be replaced one at a time, and the process may be killed between any two. So:
+Files can only be replaced one at a time, and the process may be killed between any two. So, under a lock:
 
-1. Each old file gets a backup under a hidden name.
-2. The old shards are deleted, from the last to the second.
-3. The new first shard replaces the old one, and the others follow in order.
+1. Each old file gets a backup under a hidden name, and is deleted. One old shard is kept.
+2. A new shard takes the place of that one.
+3. The others follow in order.
 4. The backups are deleted.
 
-In between, the names hold part of one set: never two sets, and never nothing, which no reader would miss.
-An error takes the same steps backwards. Where no backup can be made, only the last old shard is deleted.
-Its absence still marks the set as incomplete until the end.
+In between, the names hold part of a set: never a whole one made of two, and never nothing, which no reader
+would miss. An error takes the same steps backwards. Where no backup can be made, old shards stay until new
+ones overwrite them, but for the last. Its absence still marks the set as incomplete until the end.
 """
 
 import contextlib
-import os
+import errno
+from collections.abc import Iterator
 
 from .._errors import logger
 from .._format.framing.frames import HEADER_BYTES, frame
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._listing import names
 from .._storage.urls import public
+from .interrupts import with_clean_up
+from .locks import wait_for
 from .outputs import Destination, Step, backup_path
 from .record_file import RecordFile
+from .shard_names import ShardNames
 
 _TRUNCATED = frame(b"")[:HEADER_BYTES]
 
 
-def publish_set(destination: Destination, files: list[RecordFile], paths: list[str]) -> None:
-    """Publish finished files under `paths`. After an error, the older files are put back if possible."""
-    for file, path in zip(files, paths, strict=True):
+def publish_set(destination: Destination, shard_names: ShardNames, files: list[RecordFile]) -> list[str]:
+    """Publish finished files, and return their paths. An error puts the older set back, if possible."""
+    new = {shard_names.path(number, len(files)): file for number, file in enumerate(files)}
+    for path, file in new.items():
         file.rename(path)
-    try:
-        present = set(destination.names())
-    except FileNotFoundError:
-        present = set()
-    except OSError:  # A login that may write need not be allowed to list.
-        present = set(map(os.path.basename, paths))
-    if len(files) == 1:
-        files[0].publish()
-    else:
-        _Replacement(destination, paths, present).run(files)
-    _warn_of_older_sets(paths, present)
+    replacement = _Replacement(destination, shard_names, new)
+    with_clean_up(replacement.run, replacement.end)
+    return list(new)
 
 
 class _Replacement:
-    """The four steps, and what it takes to undo them."""
+    """The four steps. Before each change it notes how to take it back, in case Ctrl-C comes right after."""
 
-    def __init__(self, destination: Destination, paths: list[str], present: set[str]) -> None:
-        self._destination, self._paths, self._present = destination, paths, present
-        self._backups: dict[str, str] = {}  # by the path of the old file
-        self._deleted: set[str] = set()
-        self._new: list[str] = []  # the paths that may hold a new shard
+    def __init__(self, destination: Destination, shard_names: ShardNames, new: dict[str, RecordFile]) -> None:
+        self._destination, self._names, self._new = destination, shard_names, new
+        self._lock = destination.lock(shard_names.stem)
+        self._only_copies: set[str] = set()  # the old files that are still there, and have no backup
+        self._backups: list[str] = []
+        self._steps: list[Step] = []  # what `end` has to do, from the last to the first
         self._can_restore = True
 
-    def run(self, files: list[RecordFile]) -> None:
+    def run(self) -> None:
+        wait_for(self._lock, self._names.stem, self._destination.interrupted)
         try:
-            self._clear_the_way()
-            for file, path in zip(files, self._paths, strict=True):
-                # A call that fails may yet have taken effect. But the only copy of an old shard must stay.
-                is_safe = path in self._backups or path in self._deleted or not self._existed(path)
-                self._can_restore &= is_safe
-                if is_safe:
-                    self._new.append(path)
-                file.publish()
-                if not is_safe:
-                    self._new.append(path)
-        except BaseException:
-            self._undo()
-            raise
-        self._clean_up([(backup, None) for backup in self._backups.values()])
+            old = self._names.among(self._destination.names())
+        except PermissionError:  # A login that may write need not be allowed to list.
+            old = list(self._new)
+        if len(self._new) == 1 and {path.removesuffix(SIDECAR_SUFFIX) for path in old} <= self._new.keys():
+            self._lock.check()
+            self._new[self._names.path(0, 1)].publish()  # One file replaces another in one step.
+            return
+        self._only_copies = set(old)
+        kept = self._clear_the_way(old)
+        first, *others = sorted(self._new, key=lambda path: path != kept)
+        self._publish(first, replaces=first == kept)
+        if kept and kept != first:
+            self._retire(kept)
+        for path in others:
+            self._publish(path)
+        self._steps, self._can_restore = [(backup, None) for backup in self._backups], True
 
-    def _existed(self, path: str) -> bool:
-        return os.path.basename(path) in self._present
+    def end(self) -> None:
+        """Delete the backups if `run` got to its end, and otherwise take back what it did."""
+        done = not self._steps or self._destination.clean_up(self._remaining(self._steps), len(self._steps))
+        if self._backups and not (done and self._can_restore):
+            logger.warning(
+                "backups of the older files may remain beside %s: %s",
+                public(self._names.stem),
+                names.listed(sorted(self._backups)),
+            )
+        self._steps, self._backups = [], []
+        self._lock.release()
 
-    def _clear_the_way(self) -> None:
-        first, last = self._paths[0], self._paths[-1]
-        # The last shard goes ahead of the other backups, which a login that cannot delete would leave behind.
-        if self._existed(last):
-            self._back_up(last)
-            if not self._delete(last):  # A shard that reads as damaged marks the set just as well.
-                self._destination.write_small(last, _TRUNCATED)
-                return
-        shards = self._paths[-2::-1]
-        for path in filter(self._existed, [*(path + SIDECAR_SUFFIX for path in self._paths), *shards]):
-            if self._back_up(path) and path != first:
-                self._delete(path)
+    def _remaining(self, steps: list[Step]) -> Iterator[Step]:
+        """A step is dropped only once it was taken, so `end` can be cut short and called again."""
+        while steps:
+            if self._can_restore or not steps[-1][1]:
+                self._lock.check()
+                yield steps[-1]
+            steps.pop()
 
-    def _back_up(self, path: str) -> bool:
-        backup = self._backups[path] = backup_path(path)  # Noted first, in case Ctrl-C comes right after.
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if self._destination.back_up(path, backup):
-                return True
-        del self._backups[path]
-        return False
+    def _clear_the_way(self, old: list[str]) -> str | None:
+        """Take step 1, and return the shard that is kept."""
+        sidecars = [path for path in old if path.endswith(SIDECAR_SUFFIX)]
+        same = [path for path in self._new if path in self._only_copies]
+        others = sorted(set(old).difference(same, sidecars))
+        # Nothing may change before it is known that the shards with other names can be deleted.
+        kept = same[0] if same else None
+        if not same and others and (len(others) > 1 or self._destination.can_undo()):
+            kept = others.pop(0)
+        for path in reversed(others):
+            self._retire(path)
+        last = next(reversed(self._new))
+        for path in reversed(same[1:]):
+            if (self._back_up(path) or path == last) and not self._delete(path) and path == last:
+                self._destination.write_small(last, _TRUNCATED)  # A damaged shard marks the set as well.
+        for path in sidecars:
+            self._back_up(path)
+            self._delete(path)
+        if same:
+            self._back_up(same[0], keep=True)
+        return kept
+
+    def _retire(self, path: str) -> None:
+        self._back_up(path)
+        if not self._delete(path):
+            problem = "An older set with another number of shards cannot be deleted; choose another prefix"
+            raise PermissionError(errno.EACCES, problem, public(path))
+
+    def _back_up(self, path: str, keep: bool = False) -> bool:
+        if not self._destination.can_undo():
+            return False
+        self._lock.check()
+        self._backups.append(backup := backup_path(path))
+        self._steps.append((path, backup))
+        try:
+            self._destination.back_up(path, backup, keep)
+        except (FileNotFoundError, PermissionError):
+            del self._steps[-1], self._backups[-1]
+            return False
+        self._only_copies.discard(path)
+        return True
 
     def _delete(self, path: str) -> bool:
+        self._lock.check()
         try:
             with contextlib.suppress(FileNotFoundError):
                 self._destination.remove(path)
         except PermissionError:
             return False
-        self._deleted.add(path)
+        self._only_copies.discard(path)
         return True
 
-    def _undo(self) -> None:
-        first = self._paths[0]
-        steps: list[Step] = []
-        for path in reversed(self._new):
-            steps.append((path + SIDECAR_SUFFIX, None))
-            if path != first or first not in self._backups:
-                steps.append((path, None))
-        if self._can_restore:  # Or the backups could complete a set that has a new shard in it.
-            paths = self._paths + [path + SIDECAR_SUFFIX for path in self._paths]
-            steps += [(path, self._backups[path]) for path in paths if path in self._backups]
-        self._clean_up(steps, self._can_restore)
+    def _publish(self, path: str, replaces: bool = False) -> None:
+        """If the shard `replaces` the kept one, restoring that takes it back."""
+        removal: list[Step] = [(path, None), (path + SIDECAR_SUFFIX, None)]
+        if path in self._only_copies:  # If the call fails, the old shard may still be there, and must stay.
+            self._can_restore = False  # Or the backups could complete a set that has a new shard in it.
+            self._put(path)
+            self._steps += removal
+        else:  # A call that fails may yet have taken effect.
+            self._steps += removal[1:] if replaces else removal
+            self._put(path)
 
-    def _clean_up(self, steps: list[Step], complete: bool = True) -> None:
-        done = not steps or self._destination.clean_up(steps)
-        if self._backups and not (done and complete):
-            logger.warning(
-                "backups of the older files may remain beside %s: %s",
-                public(self._paths[0]),
-                names.listed(sorted(self._backups.values())),
-            )
-
-
-def _warn_of_older_sets(paths: list[str], present: set[str]) -> None:
-    prefix = names.shard_prefix(os.path.basename(paths[0])) or ""
-    others = present - set(map(os.path.basename, paths))
-    if older := [name for name in others if names.shard_prefix(name) == prefix and not names.is_ours(name)]:
-        logger.warning(
-            "older shards of %s remain, and a glob would read them too: %s",
-            public(os.path.join(os.path.dirname(paths[0]), prefix)),
-            names.listed(sorted(older)),
-        )
+    def _put(self, path: str) -> None:
+        self._lock.check()
+        self._new[path].publish()
+        try:
+            self._lock.check()
+        except OSError:  # The shard may have landed in the set of the writer that took over.
+            self._destination.clean_up([(path, None)], 1)
+            raise

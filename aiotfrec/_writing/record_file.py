@@ -64,11 +64,14 @@ class RecordFile:
         self._indexer = IndexBuilder() if index else None
         self._index: FileIndex | None = None
         self._broken = False
-        self._forgotten = weakref.finalize(
-            self, _never_closed, self._file, public(path), self._buffer, self._deflater, os.getpid()
-        )
+        self._forgotten: weakref.finalize[..., RecordFile] | None = None
         self.size = 0  # before compression
         self._stored_bytes = 0
+
+    def warn_if_forgotten(self) -> None:
+        self._forgotten = weakref.finalize(
+            self, _never_closed, self._file, public(self._path), self._buffer, self._deflater, os.getpid()
+        )
 
     def add(self, framed: bytes) -> None:
         if self._indexer:
@@ -105,7 +108,8 @@ class RecordFile:
         self._file.finish()
         self._index = self._indexer.finish(self._compression, self.size) if self._indexer else None
         self._deflater = self._indexer = None
-        self._forgotten.detach()  # It would keep the deflater's memory; whoever finishes also publishes.
+        if self._forgotten:
+            self._forgotten.detach()
 
     def rename(self, path: str) -> None:
         self._path = path
@@ -120,7 +124,8 @@ class RecordFile:
             self._destination.write_small(sidecar, self._index.to_bytes(size, sample_digest(sample)))
 
     def discard(self) -> None:
-        self._forgotten.detach()
+        if self._forgotten:
+            self._forgotten.detach()
         self._file.discard()
 
 

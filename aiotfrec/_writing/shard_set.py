@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._format.framing.frames import frame
-from .._listing import names
 from .._options import MIB, whole_number
 from .._paths import PathLike
 from .._storage.urls import public
 from .outputs import errors_name
 from .publish import publish_set
 from .record_file import RecordFile, destination_of, writing_compression
+from .shard_names import ShardNames
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
 
@@ -27,8 +27,8 @@ _DEFAULT_SHARD_BYTES = 256 * MIB
 class ShardSet:
     """Writes records as numbered shards, which keep their order when read by name.
 
-    `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left, as the
-    end of a `with` block does. After an error in adding, it cannot be closed.
+    `begin`, `add` payloads or `add_frames`, and `close`; then, however that went, `discard` what is left.
+    A `with` block begins and discards. After an error in adding, it cannot be closed.
     """
 
     def __init__(
@@ -53,12 +53,16 @@ class ShardSet:
         if not os.path.basename(prefix):
             raise ValueError(f"prefix must end in a name, such as {os.path.join(prefix, 'train')!r}")
         self._compression, self._index = writing_compression(prefix, compression), index
-        self._stem, suffix = names.split_suffix(prefix)
-        self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]
+        self._names = ShardNames(prefix, self._compression)
         self._rows, self._added = count, 0
         self._files: list[RecordFile] = []
         self._spool: _Spool | None = None
         self._ended = ""  # why nothing more can be added
+
+    def begin(self) -> None:
+        """Raise now, and not after all of the work, if the prefix has shards that cannot be replaced."""
+        with contextlib.suppress(PermissionError):  # A login that may write need not be allowed to list.
+            self._names.among(self.destination.names())
 
     def add(self, payloads: Iterable[bytes]) -> None:
         with self._all_or_nothing():
@@ -100,21 +104,22 @@ class ShardSet:
             while len(self._files) < (self._num_shards or 1):
                 self._next_file()
             self._files[-1].finish()
-            total = len(self._files)
-            paths = [names.shard_name(self._stem, number, total, self._suffix) for number in range(total)]
-            publish_set(self.destination, self._files, paths)
+            paths = publish_set(self.destination, self._names, self._files)
         self._files.clear()
         self._ended = "is closed"
-        return list(map(self.destination.locate, paths))
+        return [self.destination.locate(self._names.as_given(path)) for path in paths]
 
     def discard(self) -> None:
-        for file in self._files:
-            file.discard()
         self.destination.close()
         if self._spool:
             self._spool.close()
 
     def __enter__(self) -> Self:
+        try:
+            self.begin()
+        except BaseException:
+            self.discard()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -123,7 +128,7 @@ class ShardSet:
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         if self._ended:
-            raise ValueError(f"the set {public(self._stem)} {self._ended}")
+            raise ValueError(f"the set {public(self._names.stem)} {self._ended}")
         try:
             yield
         except BaseException:
@@ -158,7 +163,7 @@ class ShardSet:
             self._files[-1].finish()
         else:
             self.destination.make_folder()
-        path = names.shard_name(self._stem, len(self._files), self._num_shards or 0, self._suffix)
+        path = self._names.path(len(self._files), self._num_shards or 0)
         self._files.append(
             RecordFile(
                 self.destination, path, self._compression, self._index, provisional=not self._num_shards

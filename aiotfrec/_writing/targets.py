@@ -1,7 +1,7 @@
 """Looking at what a command is about to replace, so that it is never the input or another kind of file."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from .._format.framing.index import SIDECAR_MAGIC
 from .._format.framing.sniff import starts_with_record
@@ -26,17 +26,28 @@ def place_of(address: str) -> Hashable:
     return (filesystem_class(url), url.partition("://")[2].strip("/")) if is_url(url) else url
 
 
+async def files_at(storage: Storage, paths: Sequence[str]) -> list[File]:
+    """Return the files and folders that are at some of these paths or URLs, as far as the login can tell."""
+    try:
+        return list(filter(None, await storage.stat([local_path(path) or path for path in paths])))
+    except PermissionError:
+        if local_path(paths[0]) is None:  # A login that may only write gets this answer for a new name too.
+            return []
+        raise
+
+
+async def holds_other_data(storage: Storage, file: File, is_ours: Callable[[bytes], bool]) -> bool:
+    """Say whether a file has content, and `is_ours` does not know its start."""
+    return bool(file.size) and not is_ours(bytes(await storage.read_range(file, 0, _HEAD_BYTES)))
+
+
 async def check_records_target(storage: Storage, path: str) -> None:
     """Raise ValueError if a file is at this path or URL, and is neither a TFRecord file nor empty."""
-    path = local_path(path) or path
-    try:
-        (file,) = await storage.stat([path])
-    except PermissionError:
-        if is_url(path):  # A login that may only write gets this answer for a new name too.
-            return
-        raise
-    if file and not file.is_folder and not starts_with_record(await storage.read_range(file, 0, _HEAD_BYTES)):
-        raise ValueError(f"{file.path} exists and is not a TFRecord file; remove it, or choose another name")
+    for file in await files_at(storage, [path]):
+        if not file.is_folder and await holds_other_data(storage, file, starts_with_record):
+            raise ValueError(
+                f"{file.path} exists and is not a TFRecord file; remove it, or choose another name"
+            )
 
 
 async def check_index_targets(storage: Storage, paths: Sequence[str]) -> None:
@@ -46,4 +57,4 @@ async def check_index_targets(storage: Storage, paths: Sequence[str]) -> None:
         if not SIDECAR_MAGIC.startswith(await storage.read_range(file, 0, len(SIDECAR_MAGIC))):
             raise ValueError(f"{file.path} exists and is not an index; remove it first")
 
-    await map_parallel(check, [file for file in await storage.stat(paths) if file and not file.is_folder], 16)
+    await map_parallel(check, [file for file in await files_at(storage, paths) if not file.is_folder], 16)

@@ -8,8 +8,9 @@ upload stays invisible until it is completed.
 import contextlib
 import posixpath
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,6 +18,8 @@ from .._errors import logger
 from .._options import MIB
 from .._storage.remote.base import filesystem_class
 from .._storage.urls import public, scheme_of, split_query
+from .interrupts import see_through
+from .locks import Claim
 from .outputs import Output, Ranges, Step, unfinished_name
 from .upload_thread import UploadThread
 
@@ -42,10 +45,16 @@ class RemoteDestination:
         self._thread = UploadThread(self._options)
         self._fs: Any = None
         self._folder = ""
+        self._uploads: list[Upload] = []
+        self._can_undo: bool | None = None
+        self.interrupted = threading.Event()
 
     def create(self, path: str, provisional: bool = False) -> Output:
         fs, in_place = self._connect(), scheme_of(self._url).hidden_uploads and not provisional
-        return Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+        upload = Upload(self._thread, fs, path, self._inner(path), in_place, self._is_object_store)
+        self._uploads.append(upload)  # Before it begins, in case Ctrl-C comes right after.
+        upload.begin()
+        return upload
 
     def write_small(self, path: str, data: bytes) -> None:
         fs = self._connect()
@@ -62,13 +71,31 @@ class RemoteDestination:
         fs = self._connect()
         self._thread.call(path, lambda: fs.rm_file(self._inner(path)))
 
-    def back_up(self, path: str, backup: str) -> bool:
+    def lock(self, prefix: str) -> Claim:
+        return Claim(self, prefix, lambda: RemoteDestination(self._url, self._options))
+
+    def can_undo(self) -> bool:
+        if self._can_undo is None:
+            is_allowed = True
+            try:
+                # A store checks the login before it looks for the file.
+                self.remove(posixpath.join(posixpath.dirname(self._url), unfinished_name("probe")))
+            except OSError as error:
+                is_allowed = not isinstance(error, PermissionError)
+            self._can_undo = is_allowed
+        return self._can_undo
+
+    def back_up(self, path: str, backup: str, keep: bool) -> None:
         fs, source, target = self._connect(), self._inner(path), self._inner(backup)
         size = self._thread.call(path, lambda: _uncached(fs).size(source))
-        self._thread.call(path, lambda: _copy_or_move(fs, self._is_object_store, source, target, size), size)
-        return True
 
-    def clean_up(self, steps: Sequence[Step]) -> bool:
+        def back_up() -> None:
+            if self._is_object_store or not (keep and _try_copy(fs, source, target)):
+                _copy_or_move(fs, self._is_object_store, source, target, size)
+
+        self._thread.call(path, back_up, size)
+
+    def clean_up(self, steps: Iterable[Step], count: int) -> bool:
         fs = self._connect()
 
         def take_steps() -> None:
@@ -81,7 +108,7 @@ class RemoteDestination:
                     if self._is_object_store or not backup:
                         fs.rm_file(source)
 
-        return self._thread.clean_up(take_steps, len(steps))
+        return self._thread.clean_up(take_steps, count)
 
     def locate(self, path: str) -> str:
         return path
@@ -93,16 +120,24 @@ class RemoteDestination:
 
     def names(self) -> list[str]:
         fs = self._connect()
-        paths = self._thread.call(self._url, lambda: _uncached(fs).ls(self._folder, detail=False))
-        return [posixpath.basename(path) for path in paths]
+        with contextlib.suppress(FileNotFoundError):
+            paths = self._thread.call(self._url, lambda: _uncached(fs).ls(self._folder, detail=False))
+            return [posixpath.basename(path) for path in paths]
+        return []
 
     def temporary_folder(self) -> str:
         return tempfile.gettempdir()
 
     def interrupt(self) -> None:
+        self.interrupted.set()
         self._thread.interrupt()
 
     def close(self) -> None:
+        see_through(self._discard)
+
+    def _discard(self) -> None:
+        for upload in self._uploads:
+            upload.discard()
         self._thread.close()
 
     def _connect(self) -> Any:
@@ -132,17 +167,16 @@ class Upload:
         self, thread: UploadThread, fs: Any, url: str, path: str, in_place: bool, by_copy: bool
     ) -> None:
         self._thread, self._fs, self._url, self._by_copy = thread, fs, url, by_copy
+        self._path, self._has_ended = path, False
         self._folder, name = posixpath.split(path)
         self._part, self._size = bytearray(), 0
         self._sending: Future[Any] | None = None
         # Only the upload thread uses these two.
         self._hidden = None if in_place else posixpath.join(self._folder, unfinished_name(name))
         self._file: Any = None
-        try:
-            thread.call(url, lambda: self._open(self._hidden or path))
-        except BaseException:
-            self.discard()
-            raise
+
+    def begin(self) -> None:
+        self._thread.call(self._url, lambda: self._open(self._hidden or self._path))
 
     def write(self, data: bytes | bytearray) -> None:
         self._part += data
@@ -162,13 +196,16 @@ class Upload:
         url = self._url
         target = posixpath.join(self._folder, posixpath.basename(url))
         self._thread.call(url, lambda: self._commit(target), self._size)
+        self._has_ended = True
         return self._thread.call(
             url, lambda: [self._fs.cat_file(target, start=start, end=start + size) for start, size in sample]
         )
 
     def discard(self) -> None:
         self._part = bytearray()
-        self._thread.clean_up(self._abort)
+        if not self._has_ended:
+            self._thread.clean_up(self._abort)
+        self._has_ended = True
 
     def abandon(self) -> None:
         self.discard()
@@ -204,7 +241,10 @@ class Upload:
             try:
                 self._fs.rm_file(self._hidden)
             except Exception:  # The file is whole under its name, so the write has not failed.
-                logger.warning("a hidden copy could not be deleted, and remains as %s", self._hidden)
+                hidden = posixpath.basename(self._hidden)
+                logger.warning(
+                    "a copy of %s could not be deleted, and remains as %s", public(self._url), hidden
+                )
         self._hidden = None
 
     def _abort(self) -> None:
@@ -232,6 +272,19 @@ def _copy_or_move(fs: Any, by_copy: bool, source: str, target: str, size: int) -
             return
         time.sleep(_COPY_POLL_SECONDS)
     raise TimeoutError(f"the copy did not reach its {size} bytes")
+
+
+def _try_copy(fs: Any, source: str, target: str) -> bool:
+    """Copy a file, or leave no part of it. Not every file system can."""
+    try:
+        fs.cp_file(source, target)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            fs.rm_file(target)
+        if not isinstance(error, NotImplementedError):
+            raise
+        return False
+    return True
 
 
 def _uncached(fs: Any) -> Any:

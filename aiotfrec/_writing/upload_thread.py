@@ -58,16 +58,20 @@ class UploadThread:
         return self.result(url, self.start(function), size)
 
     def clean_up(self, function: Callable[[], object], calls: int = 0) -> bool:
-        """Make a call, and say whether it succeeded. Never raises.
+        """Make a call, and say whether it succeeded. It raises no error.
 
-        It gets the time of `calls` ordinary ones, until an interrupt, and a little more.
+        It gets the time of `calls` ordinary ones, until an interrupt or Ctrl-C, and a little more.
         A thread that is stuck is not waited for.
         """
         if not self._shut_down.alive:
             return False
         future = self.start(function)
         if self._stuck is None or self._stuck.done():
-            wait([future, self._interrupted], calls * _CALL_SECONDS, FIRST_COMPLETED)
+            try:
+                wait([future, self._interrupted], calls * _CALL_SECONDS, FIRST_COMPLETED)
+            except KeyboardInterrupt:
+                self.interrupt()
+                raise
             if wait([future], _CLEAN_UP_SECONDS).not_done:
                 self._stuck = future
         return future.done() and not future.exception()

@@ -115,6 +115,7 @@ def test_damage_publishes_nothing(convert, tmp_path, options):
         ("in out --shards 2 --max-bytes 9", "not both"),
         ("in out.gz --compression zlib", "means gzip"),
         ("in out --compression zstd", "TFRecord has no zstd"),
+        ("in out.zst", "cannot be compressed as .zst"),
         ("in out --text a", "--text is only"),
         ("in out --shuffle 1 --scratch missing", "--scratch"),
         ("in out.parquet --index", "for TFRecord"),
@@ -143,10 +144,23 @@ def test_replacing_a_file(convert):
     assert read("all.tfrecord.gz") == PAYLOADS[:100]
 
 
-def test_a_target_inside_the_source(convert, caplog):
-    convert("in in/new --shards 2")
-    assert read("in/new-*") == PAYLOADS and "each record twice" in caplog.text
-    assert "part of SOURCE" in convert("in in/new --shards 2", status=2)
+@pytest.mark.parametrize(
+    "line",
+    ["in in/new --shards 2", "in/ ./in/all.tfrecord --force", "in/*.tfrecord in/new", "in in/a.parquet"],
+)
+def test_a_target_inside_the_source(convert, tmp_path, line):
+    before = contents(tmp_path)
+    assert "each record twice" in convert(line, status=2)
+    assert contents(tmp_path) == before
+    convert("in/part-* in/new --shards 2")
+    assert read("in/new-*") == PAYLOADS
+
+
+def test_a_prefix_names_one_set(convert):
+    convert("in out/t --shards 2 --index")
+    assert "A prefix names one set" in convert("in out/t.gz --shards 3 --force", status=2)
+    convert("in out/t --shards 3")
+    assert read("out") == PAYLOADS and len(os.listdir("out")) == 3
 
 
 def test_urls(convert, tmp_path):

@@ -115,7 +115,7 @@ def test_shards_are_equal_and_keep_the_order(tmp_path, kind, count, sizes):
     assert ids(tmp_path / "new") == list(range(count))
 
 
-async def test_shards_by_size_from_an_async_source(tmp_path, caplog):
+async def test_shards_by_size_from_an_async_source(tmp_path):
     async def rows():
         reused = np.zeros(1, int)
         for reused[0] in range(10):
@@ -125,8 +125,6 @@ async def test_shards_by_size_from_an_async_source(tmp_path, caplog):
     assert [ids(path) for path in paths] == [[0, 1, 2], [3], [4], [5, 6, 7], [8, 9]]
     assert paths[4].endswith("train-00004-of-00005.tfrecord.gz")
     assert len(os.listdir(tmp_path)) == 10
-    await awrite_shards(tmp_path / "train", [example(1)])
-    assert "older shards" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"num_shards": 3}, {"max_bytes": 100}])

@@ -51,6 +51,9 @@ class HookedFileSystem(MemoryFileSystem):
     def _open(self, path, mode="rb", block_size=None, **options):
         return CommitsOnClose(self, path, mode, block_size) if mode == "wb" else super()._open(path, mode)
 
+    def pipe_file(self, path, value):
+        fsspec.filesystem("memory").pipe_file(self._strip_protocol(path), value)
+
     def mv(self, source, target):
         self.before("move", target)
         self.store[target] = self.store.pop(source)
@@ -179,17 +182,32 @@ def test_urls_that_cannot_be_written(url, problem):
         write_shards(url, ROWS)
 
 
-def test_older_shards_are_named(caplog):
-    write_shards("memory://a/train", ROWS, 2)
-    assert not caplog.text
-    write_shards("memory://a/train", ROWS, 3)
-    assert "train-00001-of-00002.tfrecord" in caplog.text
+def test_a_login_that_cannot_delete_leaves_no_second_set(memory, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    options = {"storage_options": {"before": lambda *_: None}}
+    monkeypatch.setattr(HookedFileSystem, "rm_file", refuse)
+    for count in (1, 2):
+        for _ in range(2):
+            urls = write_shards(f"hooked://{count}/train", ROWS, count, **options)
+        old = content(memory, count)
+        assert list(old) == list(map(os.path.basename, urls))
+        with pytest.raises(PermissionError, match="another number of shards cannot be deleted"):
+            write_shards(f"hooked://{count}/train", ROWS, 3, **options)
+        assert {name: data for name, data in content(memory, count).items() if name[0] != "."} == old
 
 
-def test_only_shards_named_as_ours_count_as_older(memory, caplog):
-    memory.pipe({f"a/train{mark}00001-of-00004": b"other" for mark in ("_", ".", "-more-")})
-    write_shards("memory://a/train", ROWS, 2)
-    assert not caplog.text
+@pytest.mark.parametrize("folder", ["a b", "a%20b", "100%"])
+def test_file_urls_are_decoded_as_the_readers_do(tmp_path, folder):
+    url = (tmp_path / folder / "t r").as_uri()
+    write_shards(url, ROWS, 3, index=True)
+    urls = write_shards(url, ROWS, 2, index=True)
+    assert urls == [f"{url}-0000{number}-of-00002.tfrecord" for number in range(2)]
+    with TFRecordWriter(url) as writer:
+        writer.write(ROWS[5])
+    assert ids([*urls, url]) == [*range(20), 5]
+    assert (os.listdir(tmp_path), len(list(tmp_path.glob("*/t r*")))) == ([folder], 5)
 
 
 def test_the_index_command_writes_the_same_sidecars(memory):

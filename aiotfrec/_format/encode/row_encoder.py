@@ -107,7 +107,8 @@ def _gives_batches(rows: object) -> bool:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, Ragged | list | tuple) or getattr(value, "ndim", 0) else None
+    dimensions = getattr(value, "ndim", 0)
+    return len(value) if dimensions or isinstance(value, Ragged | list | tuple) else None
 
 
 def _features(message: Any) -> Iterator[tuple[tuple[str, str], Any]]:
