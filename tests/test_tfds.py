@@ -205,7 +205,8 @@ def test_a_record_whose_parts_do_not_fit_is_located_or_skipped(folder, feature, 
     for shard in range(2):
         with aiotfrec.TFRecordWriter(folder / f"toy-train.tfrecord-0000{shard}-of-00002") as writer:
             for n in range(5 * shard, 5 * shard + 5):
-                writer.write({"id": b"wrong" if n == 9 else n, **(bad if n == 8 else good)})
+                row = {"id": b"wrong" if n == 9 else n, **(bad if n == 8 else good)}
+                writer.write(aiotfrec.encode_example(row))
     with pytest.raises(DecodeError, match=f"00001-of-00002, record 3, .*feature 'x': .*{problem}"):
         ids(tfds.stream(folder))
     skipping = tfds.stream(folder, on_corrupt="skip")

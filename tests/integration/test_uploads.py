@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import fsspec
@@ -156,6 +157,17 @@ def test_a_set_is_replaced_whole_or_put_back(server, options, monkeypatch):
     assert server.content() == old
     assert ids(write(20), storage_options=server.direct) == [20, 21, 22]
     assert server.content().keys() == old.keys()
+
+
+def test_two_writers_take_turns(server):
+    def write(version, count):
+        write_shards(f"{server.url}/train", [{"id": version}] * 4, count, storage_options=server.direct)
+
+    with ThreadPoolExecutor(2) as pool:
+        for counts in [(4, 4), (3, 2)]:
+            list(pool.map(write, (1, 2), counts))
+            found = ids(server.url, storage_options=server.direct)
+            assert (found, len(server.content())) in [([1] * 4, counts[0]), ([2] * 4, counts[1])]
 
 
 @only_s3

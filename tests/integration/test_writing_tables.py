@@ -35,19 +35,28 @@ def test_nulls_never_turn_integers_into_floats(need, module, maker, dtype):
         encode_example({"x": make([1, None], **dtype)})
 
 
-def test_the_missing_values_of_pandas(need, tmp_path, caplog):
+def test_the_missing_values_of_pandas(need, tmp_path):
     pandas = need.module("pandas")
     assert encode_example({"a": pandas.NA, "b": pandas.NaT}) == encode_example({"a": None, "b": None})
     write_shards(tmp_path / "series", pandas.Series([b"a", b"b"]))
-    assert not caplog.text
-    write_shards(tmp_path / "data", pandas.DataFrame({"name": ["a", None]}).to_dict("records"))
-    assert "'name' holds bytes or text in row 0 but floats in row 1" in caplog.text
+    with pytest.raises(ValueError, match="'name' holds bytes or text in row 0 but floats in row 1"):
+        write_shards(tmp_path / "data", pandas.DataFrame({"name": ["a", None]}).to_dict("records"))
+    with pytest.raises(ValueError, match="'id': float32"):
+        encode_example({"id": pandas.Series([123456789, None])})
 
 
-def test_tensors_and_their_batches(need, tmp_path, caplog):
+def test_tensors_and_their_batches(need, tmp_path):
     torch = need.module("torch")
     assert encode_example({"x": torch.ones(2)}) == encode_example({"x": [1.0, 1.0]})
     with pytest.raises(RuntimeError, match="feature 'x'"):
         encode_example({"x": torch.ones(2, requires_grad=True)})
-    write_shards(tmp_path / "data", torch.utils.data.DataLoader([{"x": 1}] * 8, batch_size=4))
-    assert caplog.text.count("each batch of 4 is written as one record") == 1
+    (path,) = write_shards(tmp_path / "data", [{"x": 1, "name": "a"}] * 8)
+    for batches in (
+        torch.utils.data.DataLoader([{"x": 1}] * 8, batch_size=4),
+        torch.utils.data.DataLoader([{"name": "a"}] * 8, batch_size=4),
+        need.module("aiotfrec.torch").TFRecordLoader(path, batch_size=4),
+        torch.utils.data.DataLoader(need.module("aiotfrec.torch").TFRecordDataset(path, batch_size=4), None),
+    ):
+        with pytest.raises(TypeError, match="a batch of 4 rows"):
+            write_shards(tmp_path / "new", batches)
+    write_shards(tmp_path / "new", torch.utils.data.DataLoader([{"x": torch.ones(4)}], batch_size=None))

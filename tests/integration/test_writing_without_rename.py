@@ -85,6 +85,22 @@ def test_a_set_that_cannot_be_replaced_stays(mount, bucket):
     assert content(bucket) == old
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_set_that_cannot_be_deleted_gets_no_second_one(mount, bucket, count):
+    write_shards(bucket / "train", ROWS[:3], count)
+    old = content(bucket)
+    with pytest.raises(PermissionError, match="cannot be deleted"):
+        write_shards(mount() / "train", ROWS[3:6], 3)
+    assert content(bucket) == old
+
+
+def test_a_set_is_replaced_by_one_with_another_number_of_shards(mount, bucket):
+    folder = mount(ALLOW_CHANGES=1)
+    for count in (2, 1, 3):
+        write_shards(folder / "train", ROWS[:count], count, index=True)
+        assert (ids(bucket), len(os.listdir(bucket))) == (list(range(count)), 2 * count)
+
+
 def test_a_failed_rewrite_leaves_a_set_with_its_last_shard_missing(mount, bucket):
     write_shards(bucket / "train", ROWS[:3], 3)
     folder = mount(ALLOW_CHANGES=1, FAIL_AT=200_000)

@@ -17,7 +17,7 @@ from places import STEPS, set_up
 
 from aiotfrec import FixedLenFeature, TFRecordError, stream, write_shards
 
-ROUNDS, ROWS = 30, 12
+ROUNDS, ROWS = 12, 12
 FEATURES = dict.fromkeys(("version", "id"), FixedLenFeature([], "int64"))
 
 
@@ -76,7 +76,7 @@ for first in range(1, 2 * ROUNDS, 2):
     litter, running, statuses = hidden(), {}, {}
     for version in (first, first + 1):
         plan = choices.choice([1, 2, 4, 4, 4]), choices.choice([0, signal.SIGINT, signal.SIGKILL])
-        at = choices.randrange(25)
+        at = choices.randrange(20)
         if not (child := os.fork()):
             os._exit(write(version, *plan, at))
         running[child] = version

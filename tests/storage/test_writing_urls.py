@@ -7,6 +7,7 @@ import gzip
 import os
 import threading
 import traceback
+from functools import partial
 
 import fsspec
 import pytest
@@ -180,6 +181,40 @@ def test_urls_that_cannot_be_written(url, problem):
         TFRecordWriter(url)
     with pytest.raises(ValueError, match=problem):
         write_shards(url, ROWS)
+
+
+LOGIN, SECRET = "hooked://me:hunter2@a/train", {"token": "hunter2"}
+
+
+@pytest.mark.parametrize("write", [TFRecordWriter, AsyncTFRecordWriter, partial(write_shards, rows=[{1: 2}])])
+@pytest.mark.parametrize("url", [LOGIN, LOGIN + ".zst", LOGIN + "/", LOGIN + "?a=b", [LOGIN], "no" + LOGIN])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"storage_options": {"before": print, **SECRET}},
+        {"storage_options": SECRET},
+        {"storage_options": LOGIN},
+        {"storage_options": [SECRET]},
+        {"compression": SECRET},
+        {"compression": LOGIN},
+    ],
+)
+def test_no_call_shows_a_login(write, url, options):
+    try:
+        shown = repr(writer := write(url, **options))
+        if write is TFRecordWriter:
+            with writer:
+                writer.write({LOGIN.encode(): 1})
+    except (ValueError, TypeError, OSError) as error:
+        shown = "".join(traceback.format_exception(error))
+    assert "hunter2" not in shown
+
+
+@pytest.mark.parametrize("wrong", [(LOGIN,), (ROWS, SECRET), (ROWS, LOGIN), (ROWS, None, SECRET)])
+def test_an_argument_in_the_wrong_place_shows_no_login(tmp_path, wrong):
+    with pytest.raises((ValueError, TypeError)) as caught:
+        write_shards(tmp_path / "train", *wrong)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_login_that_cannot_delete_leaves_no_second_set(memory, monkeypatch):
