@@ -110,8 +110,8 @@ async def check_target(
             f"{target.shown} exists, and may be one of the sources: the last name is TARGET. "
             "If that is what you mean, add --force"
         )
-    named = {file.path for file in sources}
-    if any(_would_read(pattern, target) for pattern in patterns if public(pattern) not in named):
+    named = {file.address for file in sources}
+    if any(_would_read(pattern, target) for pattern in patterns if pattern not in named):
         raise ValueError(
             f"{target.shown} is inside SOURCE, which would then hold each record twice; "
             "choose a TARGET in another folder"

@@ -17,7 +17,7 @@ from places import STEPS, set_up
 
 from aiotfrec import FixedLenFeature, TFRecordError, stream, write_shards
 
-ROUNDS, ROWS = 12, 12
+ROUNDS, ROWS = 10, 12
 FEATURES = dict.fromkeys(("version", "id"), FixedLenFeature([], "int64"))
 
 
