@@ -57,7 +57,7 @@ def as_patterns(files: Files) -> tuple[str, ...]:
     if isinstance(files, set | frozenset):
         patterns.sort()  # A set's order differs from one process to the next.
     return tuple(
-        unquote(local_path(pattern) or "") if pattern.startswith("file://") else os.path.expanduser(pattern)
+        (local_path(pattern) or "") if pattern.startswith("file://") else os.path.expanduser(pattern)
         for pattern in patterns
     )
 

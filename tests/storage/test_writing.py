@@ -6,6 +6,7 @@ import itertools
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +115,7 @@ def test_shards_are_equal_and_keep_the_order(tmp_path, kind, count, sizes):
     assert ids(tmp_path / "new") == list(range(count))
 
 
-async def test_shards_by_size_from_an_async_source(tmp_path, caplog):
+async def test_shards_by_size_from_an_async_source(tmp_path):
     async def rows():
         reused = np.zeros(1, int)
         for reused[0] in range(10):
@@ -124,8 +125,6 @@ async def test_shards_by_size_from_an_async_source(tmp_path, caplog):
     assert [ids(path) for path in paths] == [[0, 1, 2], [3], [4], [5, 6, 7], [8, 9]]
     assert paths[4].endswith("train-00004-of-00005.tfrecord.gz")
     assert len(os.listdir(tmp_path)) == 10
-    await awrite_shards(tmp_path / "train", [example(1)])
-    assert "older shards" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"num_shards": 3}, {"max_bytes": 100}])
@@ -243,10 +242,23 @@ for write in one_file, shards(rows), shards(iter(rows)), shards(iter(rows[:1])):
     assert os.listdir(tmp_path) == []
 
 
-def test_suffixes_of_other_tools(tmp_path, caplog):
+def test_suffixes_of_other_tools(tmp_path):
     (path,) = write_shards(tmp_path / "data.tfrecord.deflate", [example(1)])
     assert path.endswith("data-00000-of-00001.tfrecord.deflate")
     assert zlib.decompress(Path(path).read_bytes()) == framed(example(1))
-    assert not caplog.text
-    TFRecordWriter(tmp_path / "data.zst").close()
-    assert "data.zst is written uncompressed" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["data.zst", "data.tfrecord.BZ2", "data.lz4"])
+@pytest.mark.parametrize("compression", ["auto", "gzip"])
+@pytest.mark.parametrize("write", [TFRecordWriter, AsyncTFRecordWriter, partial(write_shards, rows=[b""])])
+def test_a_suffix_of_another_compression_is_refused(tmp_path, write, compression, name):
+    with pytest.raises(ValueError, match=r"cannot be compressed as .* end the name in \.gz"):
+        write(tmp_path / name, compression=compression)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_url_in_a_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"^a s3:// URL has lost a slash[^@]*$"):
+        write_shards(Path("s3://me:hunter2@bucket/train"), [b""])
+    assert os.listdir() == []
