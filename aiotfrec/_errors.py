@@ -3,7 +3,18 @@
 import logging
 from typing import Any
 
+from ._shown import visible
+
+
+def _spell_out(record: logging.LogRecord) -> bool:
+    """Keep a file's name from forging a line of the log, or from steering a terminal."""
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = visible(message), ()
+    return True
+
+
 logger = logging.getLogger("aiotfrec")
+logger.addFilter(_spell_out)
 
 
 class TFRecordError(Exception):
@@ -75,12 +86,12 @@ class QueueClosedError(TFRecordError):
 def _located(problem: str, path: str | None, **fields: object) -> str:
     place = [path] if path else []
     place += [f"{name} {value!r}" for name, value in fields.items() if value is not None]
-    return f"{', '.join(place)}: {problem}" if place else problem
+    return visible(f"{', '.join(place)}: {problem}") if place else problem
 
 
 def out_of_memory(error: MemoryError, place: str) -> MemoryError:
     """Return the error with `place`, such as a file or a feature, in front of what it says."""
-    return MemoryError(f"{place}: {str(error) or 'out of memory'}")
+    return MemoryError(_located(str(error) or "out of memory", place))
 
 
 def missing_extra(purpose: str, package: str, extra: str) -> ImportError:

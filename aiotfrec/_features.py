@@ -10,6 +10,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from ._shown import shown
+
 BYTES = np.dtype(object)
 IMAGE_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 IMAGE_MODES = IMAGE_CHANNELS | {"I;16": 1, "P": 1}
@@ -27,7 +29,7 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     except TypeError:
         result = None
     if result is None:
-        raise ValueError(f"{given!r} is not a dtype; use one of numpy's, or 'bytes'")
+        raise ValueError(f"{shown(given)} is not a dtype; use one of numpy's, or 'bytes'")
     return BYTES if result.kind in "OSUT" else result
 
 
@@ -42,7 +44,9 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
         dimensions = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0 else [shape]
         return tuple(-1 if size is None else operator.index(size) for size in dimensions)
     except TypeError:
-        raise ValueError(f"a shape is a list of integers, such as [28, 28] or [], not {shape!r}") from None
+        raise ValueError(
+            f"a shape is a list of integers, such as [28, 28] or [], not {shown(shape)}"
+        ) from None
 
 
 class FeatureBase:
@@ -141,7 +145,7 @@ def _interval(name: str, value: Any, most: float) -> tuple[float, float]:
         low = high = 0.0
     if not (0 < low <= high <= most and math.isfinite(high)):
         limit = f" <= {most:g}" if math.isfinite(most) else ""
-        raise ValueError(f"{name} must be (low, high), with 0 < low <= high{limit}, not {value!r}")
+        raise ValueError(f"{name} must be (low, high), with 0 < low <= high{limit}, not {shown(value)}")
     return low, high
 
 
@@ -170,7 +174,7 @@ class CenterCrop:
         fraction: Any = self.fraction
         if not (isinstance(fraction, numbers.Real) and 0 < float(fraction) <= 1):
             raise ValueError(
-                f"fraction must be above 0 and at most 1, not {fraction!r}; the size is the feature's"
+                f"fraction must be above 0 and at most 1, not {shown(fraction)}; the size is the feature's"
             )
         object.__setattr__(self, "fraction", float(fraction))
 
@@ -197,19 +201,19 @@ class ImageFeature(FeatureBase):
 
     def __post_init__(self) -> None:
         if self.mode not in IMAGE_MODES:
-            raise ValueError(f"mode must be one of {', '.join(IMAGE_MODES)}, not {self.mode!r}")
+            raise ValueError(f"mode must be one of {', '.join(IMAGE_MODES)}, not {shown(self.mode)}")
         if not isinstance(self.crop, RandomCrop | CenterCrop | None):
-            raise ValueError(f"crop must be RandomCrop(), CenterCrop() or None, not {self.crop!r}")
+            raise ValueError(f"crop must be RandomCrop(), CenterCrop() or None, not {shown(self.crop)}")
         if self.crop and self.size is None:
             raise ValueError("crop needs a size, to resize each crop to")
         if self.flip not in (True, False):
-            raise ValueError(f"flip must be True or False, not {self.flip!r}")
+            raise ValueError(f"flip must be True or False, not {shown(self.flip)}")
         if self.resample not in ("bilinear", "nearest"):
-            raise ValueError(f"resample must be 'bilinear' or 'nearest', not {self.resample!r}")
+            raise ValueError(f"resample must be 'bilinear' or 'nearest', not {shown(self.resample)}")
         if self.size is not None:
             size = _as_shape(self.size)
             if len(size) != 2 or min(size) < 1:
-                raise ValueError(f"size must be (height, width), both positive, not {self.size!r}")
+                raise ValueError(f"size must be (height, width), both positive, not {shown(self.size)}")
             object.__setattr__(self, "size", size)
 
 
@@ -224,8 +228,8 @@ def as_feature(name: str, feature: Any) -> FeatureBase:
                 arguments["default_value"] = arguments["default_value"].numpy()
             return kind(**arguments)
     raise ValueError(
-        f"feature {name!r} must be a FixedLenFeature, VarLenFeature, FixedLenSequenceFeature, "
-        f"RawFeature, TensorFeature or ImageFeature, not {feature!r}"
+        f"feature {shown(name)} must be a FixedLenFeature, VarLenFeature, FixedLenSequenceFeature, "
+        f"RawFeature, TensorFeature or ImageFeature, not a {type(feature).__name__}"
     )
 
 
@@ -246,11 +250,10 @@ class Schema:
         from ._tfx import read_tfx_schema  # Declaring features must not cost protobuf's import.
 
         schema = cls({}, {})
-        for name, dtype, is_list, shape, fill in read_tfx_schema(path):
+        for name, dtype, is_list, shape, default in read_tfx_schema(path):
             if shape is None:
                 (schema.sequence_features if is_list else schema.features)[name] = VarLenFeature(dtype)
             else:
-                default = None if fill is None else np.full(shape, np.array(fill, object)).tolist()
                 schema.features[name] = FixedLenFeature(shape, dtype, default)
         return schema
 

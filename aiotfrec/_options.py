@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
 
 from ._cores import usable_cores
+from ._shown import shown
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ CORES = usable_cores()
 def whole_number(name: str, value: Any, minimum: int | None) -> int:
     """Return `value` as a plain int, or raise a ValueError that names the option."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name} must be an integer, not {value!r}")
+        raise ValueError(f"{name} must be an integer, not {shown(value)}")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
@@ -28,7 +29,7 @@ def whole_number(name: str, value: Any, minimum: int | None) -> int:
 
 def check_type(name: str, value: T, kind: type) -> T:
     if value is not None and not isinstance(value, kind):
-        raise ValueError(f"{name} must be a {kind.__name__} or None, not {value!r}")
+        raise ValueError(f"{name} must be a {kind.__name__} or None, not {shown(value)}")
     return value
 
 
@@ -41,7 +42,7 @@ def compression_name(compression: Any) -> str:
     """Return "auto", "none", "gzip" or "zlib"."""
     name = "none" if compression in (None, "") else str(compression).lower()
     if name not in ("auto", "none", "gzip", "zlib"):
-        raise ValueError(f"compression must be 'auto', 'none', 'gzip' or 'zlib', not {compression!r}")
+        raise ValueError(f"compression must be 'auto', 'none', 'gzip' or 'zlib', not {shown(compression)}")
     return name
 
 
@@ -71,7 +72,9 @@ class Limits:
         _check(self, readers=1, decoders=1, prefetch=1, buffer_bytes=1, max_record_bytes=1, retries=0)
         timeout: Any = self.read_timeout
         if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-            raise ValueError(f"read_timeout must be a positive number of seconds or None, not {timeout!r}")
+            raise ValueError(
+                f"read_timeout must be a positive number of seconds or None, not {shown(timeout)}"
+            )
         if timeout == float("inf"):
             object.__setattr__(self, "read_timeout", None)
 
@@ -125,7 +128,8 @@ class Pack:
     def __post_init__(self) -> None:
         if isinstance(self.length, Mapping):
             checked = {
-                name: whole_number(f"the length of {name!r}", size, 1) for name, size in self.length.items()
+                name: whole_number(f"the length of {shown(name)}", size, 1)
+                for name, size in self.length.items()
             }
             object.__setattr__(self, "length", checked)
         else:
@@ -134,9 +138,9 @@ class Pack:
         if not 0 < max(lengths, default=0) < 1 << 31:
             raise ValueError(f"length must be below 2**31, or a dict of such lengths, not {self.length!r}")
         if self.overflow not in ("raise", "truncate", "split"):
-            raise ValueError(f"overflow must be 'raise', 'truncate' or 'split', not {self.overflow!r}")
+            raise ValueError(f"overflow must be 'raise', 'truncate' or 'split', not {shown(self.overflow)}")
         if self.concatenate not in (True, False):
-            raise ValueError(f"concatenate must be True or False, not {self.concatenate!r}")
+            raise ValueError(f"concatenate must be True or False, not {shown(self.concatenate)}")
         object.__setattr__(self, "concatenate", bool(self.concatenate))
         if self.max_segments is not None:
             _check(self, max_segments=1)
@@ -170,7 +174,7 @@ class Shard:
         if self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size, but {self.rank} >= {self.world_size}")
         if self.even not in (None, True, False):
-            raise ValueError(f"even must be True, False or None, not {self.even!r}")
+            raise ValueError(f"even must be True, False or None, not {shown(self.even)}")
 
     @classmethod
     def from_env(cls, even: bool | None = None) -> Self:

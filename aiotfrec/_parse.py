@@ -16,6 +16,7 @@ from ._format.decode.padded import Batching
 from ._format.images.codec import ImageCodec, image_codec
 from ._format.images.crops import DRAWS
 from ._ragged import Array, Ragged, unchecked_ragged
+from ._shown import shown
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _Index: TypeAlias = tuple[int, ...]
@@ -48,7 +49,7 @@ def decode_raw(values: Any, dtype: Any, little_endian: bool = True) -> Any:
         return unchecked_ragged(decode_raw(values.values, dtype, little_endian), values.row_splits)
     wanted = as_dtype(dtype)
     if wanted.hasobject:
-        raise ValueError(f"decode_raw needs a numeric dtype, not {dtype!r}")
+        raise ValueError(f"decode_raw needs a numeric dtype, not {shown(dtype)}")
     shape, items = _bytes_values(values)
     size = len(items[0]) if items else 0
     for index, item in enumerate(items):
@@ -73,7 +74,7 @@ def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator |
     one size. A random crop or flip is drawn from `rng`, once for each row of the first axis.
     """
     if not isinstance(feature, ImageFeature):
-        raise TypeError(f"decode_images needs an ImageFeature, not {feature!r:.80}")
+        raise TypeError(f"decode_images needs an ImageFeature, not {shown(feature)}")
     if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # Its empty items are filled with NULs.
         values = values.astype(object)
     codec, draws = image_codec(feature), None
@@ -81,8 +82,8 @@ def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator |
     if codec.draws:
         if not isinstance(rng, np.random.Generator):
             raise ValueError(
-                f"a random crop or flip needs a numpy Generator as rng, not {rng!r}; a transform that has a "
-                "parameter named rng gets one"
+                f"a random crop or flip needs a numpy Generator as rng, not {shown(rng)}; a transform that "
+                "has a parameter named rng gets one"
             )
         draws = rng.random((rows, DRAWS))
     return _decode_images(values, codec, draws, np.arange(rows), lambda index: index)

@@ -11,6 +11,7 @@ from ._pipeline.finish.transform import Transform
 from ._pipeline.items import OutputBatch
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
+from ._shown import shown
 from ._spec.stream_spec import StreamSpec
 from ._tasks.notifier import running_loop
 
@@ -73,7 +74,7 @@ class Stream(Generic[Batch]):
 
     def __repr__(self) -> str:
         spec = self._spec
-        source = f"a mix of {list(spec.sources)}" if spec.is_mix else spec.source.files.shown(2)
+        source = f"a mix of {shown(list(spec.sources))}" if spec.is_mix else spec.source.files.shown(2)
         facts = {"batch_size": spec.batch_size, "epochs": spec.epochs, "shuffle": bool(spec.shuffle)}
         if spec.shuffle:
             facts["seed"] = spec.seed
@@ -83,9 +84,9 @@ class Stream(Generic[Batch]):
             facts |= {"rank": spec.rank, "world_size": spec.world_size}
         if self.step is not None:
             facts |= {"epoch": self.epoch, "step": self.step}
-        shown = ", ".join(f"{name}={value}" for name, value in facts.items())
+        listed = ", ".join(f"{name}={value}" for name, value in facts.items())
         status = ", finished" if self._finished else ", closed" if self._closed else ""
-        return f"<{type(self).__name__} of {source}: {shown}{status}>"
+        return f"<{type(self).__name__} of {source}: {listed}{status}>"
 
     def __bool__(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Reading the schema.pbtxt of TFX: the part of tensorflow_metadata's `Schema` that says how to parse."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 
+from ._claims import MAX_DEFAULT_VALUES, MAX_RANK
 from ._messages import build_messages
+from ._shown import redacted, visible
 
 _SEQUENCES = "##SEQUENCE##"  # the struct that holds a SequenceExample's feature lists
 _TYPES = {"TYPE_UNKNOWN": 0, "BYTES": 1, "INT": 2, "FLOAT": 3, "STRUCT": 4}
@@ -60,24 +63,30 @@ class TfxFeature(NamedTuple):
     dtype: str
     is_list: bool = False  # a feature list
     shape: list[int] | None = None  # None if the number of values varies
-    fill: Any = None  # each value of the default
+    default: Any = None
 
 
 def read_tfx_schema(path: str | os.PathLike[str]) -> list[TfxFeature]:
+    name = redacted(os.fspath(path))
     try:
         schema = text_format.Parse(Path(path).read_text("utf-8-sig"), _Schema(), allow_unknown_field=True)
         if not schema.feature:
             raise ValueError("it has no `feature { ... }`")
         return list(_features(schema))
-    except (text_format.ParseError, ValueError) as error:
+    except OSError as error:
+        error.filename = name
+        raise
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ValueError(
-            f"{os.fspath(path)} cannot be read as a TFX schema in text format: {error}"
+            visible(f"{name} cannot be read as a TFX schema in text format: {problem}")
         ) from None
 
 
 def _features(schema: Any) -> Iterator[TfxFeature]:
     representations = schema.tensor_representation_group[""].tensor_representation.values()
     dense = {each.dense_tensor.column_name: each.dense_tensor for each in representations}
+    filled = 0
     for feature in _in_use(schema.feature):
         if feature.name == _SEQUENCES:
             for child in _in_use(feature.struct_domain.feature):
@@ -89,7 +98,18 @@ def _features(schema: Any) -> Iterator[TfxFeature]:
             shape, fill = _fixed(tensor.shape), kind and getattr(tensor.default_value, kind)
         elif feature.HasField("shape") and feature.presence.min_fraction == 1:
             shape = _fixed(feature.shape)
-        yield TfxFeature(feature.name, _dtype(feature), shape=shape, fill=fill)
+        if shape and len(shape) > MAX_RANK:
+            raise ValueError(f"feature {feature.name!r} has a shape of over {MAX_RANK} dimensions")
+        if shape is not None and fill is not None:
+            filled += math.prod(shape) * (1 + len(fill) // 8 if isinstance(fill, bytes) else 1)
+            if filled > MAX_DEFAULT_VALUES:
+                raise ValueError(
+                    f"with that of feature {feature.name!r}, the defaults have over {MAX_DEFAULT_VALUES:,} "
+                    "values; remove its default_value"
+                )
+            for size in reversed(shape):
+                fill = [fill] * size
+        yield TfxFeature(feature.name, _dtype(feature), shape=shape, default=fill)
 
 
 def _in_use(features: Iterable[Any]) -> Iterator[Any]:

@@ -14,6 +14,8 @@ import click
 
 from .. import __version__
 from .._errors import DataLossError, DecodeError, logger
+from .._shown import redacted
+from .._storage.urls import public
 from .bench import bench
 from .convert import convert
 from .head import head
@@ -66,14 +68,13 @@ def _run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except click.UsageError as error:
-        complain(
-            f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'aiotfrec'} --help`."
-        )
+        name = error.ctx.command_path if error.ctx else "aiotfrec"
+        complain(f"{redacted(error.format_message())} See `{name} --help`.")  # click quotes a wrong value.
         return WRONG_CALL
     except (DataLossError, DecodeError) as error:
         complain(str(error))
         return DAMAGED
     except (OSError, ValueError, ImportError) as error:
         named = isinstance(error, OSError) and error.filename
-        complain(f"{error.filename}: {error.strerror}" if named else str(error))  # type: ignore[union-attr]
+        complain(f"{public(str(error.filename))}: {error.strerror}" if named else str(error))  # type: ignore[union-attr]
         return WRONG_CALL

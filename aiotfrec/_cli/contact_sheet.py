@@ -7,8 +7,10 @@ from itertools import islice, zip_longest
 
 from .._format.codecs import BadValueError
 from .._format.images.pixels import decode_image, require_pillow, to_pixels
+from .._shown import visible
+from .._storage.urls import public
 from .._writing.atomic import write_whole
-from .output import complain, visible
+from .output import complain
 
 _CELL, _GAP, _CAPTION = 128, 6, 14  # pixels
 _MOST = 64
@@ -41,7 +43,7 @@ def draw_sheet(images: dict[str, list[bytes]], path: str) -> int:
             (name, image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR))
         )
     if not cells:
-        raise ValueError(f"no PNG or JPEG was found, so {path} was not written")
+        raise ValueError(f"no PNG or JPEG was found, so {public(path)} was not written")
 
     columns = math.ceil(math.sqrt(len(cells)))
     width, height = _CELL + _GAP, _CELL + _CAPTION + _GAP

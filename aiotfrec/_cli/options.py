@@ -22,6 +22,8 @@ def _storage_options(_: click.Context, __: click.Parameter, pairs: tuple[str, ..
             value = json.loads(text)
         except ValueError:
             value = text
+        except RecursionError:
+            raise click.BadParameter(f"the value of {name} is nested too deeply.") from None
         is_secret = name in ("key", "secret", "token", "password")  # These may be all digits.
         options[name] = text if is_secret else value
     return options

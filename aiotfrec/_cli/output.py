@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from .._io.context import IOContext, io_thread, list_files
 from .._io.metrics import Metrics
+from .._shown import visible
 from .._spec.files import FileSpec
 from .._storage.files import File
 
@@ -20,11 +21,6 @@ T = TypeVar("T")
 
 DAMAGED, WRONG_CALL = 1, 2
 _QUIET_SECONDS, _REDRAW_SECONDS = 0.4, 0.1
-
-
-def visible(text: str) -> str:
-    """Spell out control and direction characters."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str = "") -> None:

@@ -14,7 +14,7 @@ from .._listing.names import listed
 from .._listing.shard_sets import absent_shards, duplicates, missing_shards
 from .._spec.files import FileSpec
 from .._storage.files import File
-from .._storage.urls import public
+from .._storage.urls import found_path, public
 from .._writing.record_file import RecordFile, destination_of, writing_compression
 from .._writing.targets import check_records_target, place_of
 from .options import command
@@ -45,7 +45,7 @@ def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
     async def job(io: IOContext, files: list[File]) -> tuple[list[FileReport], list[str]]:
         missing = missing_shards(files)
         # To name one shard is to ask about that one alone. But a shell's `*` may have found no other.
-        if len(files) == 1 and files[0].path == public(spec.patterns[0]):
+        if len(files) == 1 and files[0].path == found_path(spec.patterns[0]):
             if absent := await absent_shards(io.storage, files[0], missing):
                 complain(f"the set of {files[0].path} lacks {listed(absent)}", "warning")
             missing = []

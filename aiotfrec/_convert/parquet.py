@@ -17,7 +17,7 @@ from .._errors import DataLossError, StorageError
 from .._io.blocking import BlockingIO
 from .._options import MIB
 from .._storage.files import File
-from .._storage.urls import public
+from .._storage.urls import found_path
 from .._writing.outputs import Destination, Output
 
 _BATCH_BYTES, _ROW_GROUP_BYTES, _PAGE_BYTES = 4 * MIB, 32 * MIB, MIB
@@ -105,7 +105,7 @@ def _row_bytes(rows: Iterable[Any]) -> int:
 
 def _partitions(files: Sequence[File], patterns: Sequence[str]) -> dict[str, Any]:
     """Return each partition column, with a value for each file."""
-    named = set.intersection(*(set(public(pattern).split("/")) for pattern in patterns))
+    named = set.intersection(*(set(found_path(pattern).split("/")) for pattern in patterns))
     found = []
     for file in files:
         folders = (part.partition("=") for part in file.path.split("/")[:-1] if part not in named)

@@ -10,7 +10,7 @@ from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._listing import names
 from .._storage.files import File
-from .._storage.urls import is_url, public
+from .._storage.urls import found_path, is_url, public
 from .._tasks.parallel import map_parallel
 from .._writing.targets import check_index_targets, place_of
 
@@ -118,7 +118,7 @@ async def check_target(
 
 def _may_be_from_a_glob(target: Target, patterns: Sequence[str], sources: Sequence[File]) -> bool:
     """Say whether a shell could have made all the names from one pattern, with TARGET forgotten."""
-    one_file = sources[0].path == public(patterns[0])
+    one_file = sources[0].path == found_path(patterns[0])
     return len(patterns) > 1 or (one_file and is_parquet(patterns[0]) == target.parquet)
 
 

@@ -17,7 +17,7 @@ from .._options import MIB, Limits
 from .._spec.files import FileSpec, KnownFile
 from .._storage.files import File
 from .._storage.storage import Storage
-from .._storage.urls import public
+from .._storage.urls import found_path, public
 from .._tasks.coordinator import Coordinator
 from .._tasks.limiter import Limiter
 from .._tasks.loop_thread import LoopThread
@@ -138,7 +138,7 @@ async def list_files(io: IOContext, spec: FileSpec, warn: bool = True) -> list[F
     if spec.known is None:
         return files
     for pattern, file in zip_longest(spec.patterns, files, fillvalue=None):
-        if pattern is None or file is None or file.path != public(pattern):
+        if pattern is None or file is None or file.path != found_path(pattern):
             raise ValueError(
                 f"{public(pattern or spec.patterns[-1])} is a folder or a pattern, not one file's name"
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from .._errors import DecodeError, logger
 from .._format.framing.records import CorruptRange
+from .._storage.urls import public
 
 _IDLE_SHARE = 0.15  # A consumer that waits less than this is the one who sets the pace.
 
@@ -53,6 +54,11 @@ class Stats:
     truncated: int = 0
     padding: float = 0.0
     sources: dict[str, SourceStats] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        sources = {public(name): stats for name, stats in self.sources.items()}  # A name may be a URL.
+        figures = (f"{name}={value!r}" for name, value in (vars(self) | {"sources": sources}).items())
+        return f"Stats({', '.join(figures)})"
 
 
 class Stopwatch:

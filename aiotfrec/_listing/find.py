@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from .._errors import logger
 from .._paths import Files
+from .._shown import shown
 from .._storage.files import Entry, File
 from .._storage.storage import Storage
 from .._storage.urls import is_url, local_path, public, split_url
@@ -55,7 +56,7 @@ def as_patterns(files: Files) -> Patterns:
         patterns = [os.fsdecode(item) for item in items]
     except TypeError:
         raise ValueError(
-            f"files must be a path, a pattern, a URL or a list of these, not {files!r:.80}"
+            f"files must be a path, a pattern, a URL or a list of these, not {shown(files)}"
         ) from None
     if not patterns or not all(patterns):
         raise ValueError("files is empty, or holds an empty name")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .._options import whole_number
+from .._shown import shown
 from .shares import History, cut
 
 _VERSIONS = (1, 2)
@@ -84,10 +85,11 @@ def optional(value: Any) -> int | None:
 
 def check_version(saved: Any) -> None:
     if not isinstance(saved, Mapping) or "version" not in saved:
-        raise ValueError(f"state must be a dict from state_dict(), or a list of them, not {saved!r:.80}")
+        raise ValueError(f"state must be a dict from state_dict(), or a list of them, not {shown(saved)}")
     if saved["version"] not in _VERSIONS:
         raise ValueError(
-            f"the state has format version {saved['version']!r}, but this release reads up to {_VERSIONS[-1]}"
+            f"the state has format version {shown(saved['version'])}, "
+            f"but this release reads up to {_VERSIONS[-1]}"
         )
 
 
@@ -101,7 +103,7 @@ def reading_state() -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the state is damaged, or not from state_dict(): {error!r}") from None
+        raise ValueError(f"the state is damaged, or not from state_dict(): {shown(error)}") from None
 
 
 def load_position(saved: Mapping[str, Any]) -> Position:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._listing.find import as_patterns
 from .._options import Limits, check_type, compression_name
 from .._paths import Files
+from .._shown import shown
 from .._storage.urls import public
 
 
@@ -50,7 +51,7 @@ def make_spec(
     on_corrupt: str = "raise",
 ) -> FileSpec:
     if on_corrupt not in ("raise", "skip"):
-        raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {on_corrupt!r}")
+        raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {shown(on_corrupt)}")
     check_type("limits", limits, Limits)
     if not isinstance(storage_options, Mapping | None):  # The value is not shown: it may be a secret.
         raise ValueError(f"storage_options must be a dict, not a {type(storage_options).__name__}")

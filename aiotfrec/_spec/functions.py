@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._shown import shown
+
 
 class UserFunction:
     """A function of the caller's, and how to call it."""
@@ -36,7 +38,9 @@ def checked_function(name: str, function: Any, may_be_async: bool = False) -> Us
     if function is None:
         return None
     if not callable(function) or ((checked := UserFunction(function)).is_async and not may_be_async):
-        raise ValueError(f"{name} must be a {'' if may_be_async else 'plain '}function, not {function!r}")
+        raise ValueError(
+            f"{name} must be a {'' if may_be_async else 'plain '}function, not {shown(function)}"
+        )
     return checked
 
 

@@ -7,6 +7,7 @@ from .._features import FeatureMap
 from .._format.decode.decoder import AnyDecoder, PayloadDecoder, decoder_for
 from .._options import check_type, whole_number
 from .._order.row_state import LONE_SOURCE
+from .._storage.urls import public
 from .files import FileSpec, make_spec
 from .functions import UserFunction, checked_function
 from .options import ColumnOptions, StreamOptions
@@ -82,7 +83,7 @@ class SourceSpec:
     @property
     def label(self) -> str:
         """What messages call it."""
-        return "the stream" if self.name == LONE_SOURCE else f"source {self.name!r}"
+        return "the stream" if self.name == LONE_SOURCE else f"source {public(self.name)!r}"
 
 
 def _checked_subset(subset: Slices | slice | None) -> tuple[slice, ...]:

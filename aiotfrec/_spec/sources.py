@@ -11,6 +11,7 @@ from .._format.decode.decoder import AnyDecoder
 from .._listing.find import Patterns, as_patterns
 from .._listing.names import listed
 from .._paths import Files
+from .._shown import shown
 from .._storage.urls import public
 from .files import KnownFile
 
@@ -49,7 +50,7 @@ class Source:
         object.__setattr__(self, "files", as_patterns(self.files))
         weight: Any = self.weight
         if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-            raise ValueError(f"weight must be a finite number of at least 0, not {weight!r}")
+            raise ValueError(f"weight must be a finite number of at least 0, not {shown(weight)}")
 
     def __repr__(self) -> str:
         return f"Source({listed(list(as_patterns(self.files)), public)!r}, weight={self.weight!r})"
@@ -74,17 +75,21 @@ class Mix:
 
     def __post_init__(self) -> None:
         if not isinstance(self.sources, Mapping) or not self.sources:
-            raise ValueError(f"Mix needs a dict from names to Sources, not {self.sources!r:.80}")
+            raise ValueError(f"Mix needs a dict from names to Sources, not {shown(self.sources)}")
         for name, source in self.sources.items():
             if not isinstance(name, str) or not name:
-                raise ValueError(f"the names in a Mix must be strings that are not empty, not {name!r}")
+                raise ValueError(f"the names in a Mix must be strings that are not empty, not {shown(name)}")
             if not isinstance(source, Source):
                 raise ValueError(
-                    f"source {name!r} of the Mix is a {type(source).__name__}; give a Source(files, weight)"
+                    f"source {shown(name)} of the Mix is a {type(source).__name__}; "
+                    "give a Source(files, weight)"
                 )
         if not any(source.weight for source in self.sources.values()):
             raise ValueError("every weight in the Mix is 0")
         object.__setattr__(self, "sources", dict(self.sources))
+
+    def __repr__(self) -> str:
+        return f"Mix(sources={ {public(name): source for name, source in self.sources.items()}!r})"
 
 
 Input: TypeAlias = Files | Source | Mix

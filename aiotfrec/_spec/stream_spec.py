@@ -15,6 +15,7 @@ from .._order.row_state import LONE_SOURCE, RowState, load_row_state
 from .._order.schedule import Schedule
 from .._order.state import State, load_state
 from .._order.subset import Subset
+from .._shown import shown
 from .functions import UserFunction, checked_function
 from .options import DEFAULTS, StreamOptions
 from .source_spec import SourceSpec
@@ -252,6 +253,6 @@ def _with_defaults(options: StreamOptions) -> StreamOptions:
 def _checked_shuffle(shuffle: Any) -> Shuffle | None:
     if not isinstance(shuffle, bool | np.bool_ | Shuffle | None):
         raise ValueError(
-            f"shuffle must be True, False or a Shuffle, such as Shuffle(seed=7), not {shuffle!r}"
+            f"shuffle must be True, False or a Shuffle, such as Shuffle(seed=7), not {shown(shuffle)}"
         )
     return shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None

@@ -1,14 +1,17 @@
 """Which storage errors are transient, and how to report the others without giving away secrets."""
 
 import errno
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from .._errors import StorageError
+from .._shown import SECRET_NAME
 from .files import ChangedError
-from .urls import public
+from .urls import logins, public
 
 _TRANSIENT_ERRNOS = {
     getattr(errno, name, errno.EIO)
@@ -31,7 +34,7 @@ _TRANSIENT_TYPES = {
 }
 # S3 sends these with status 400.
 _TRANSIENT_CODES = {"RequestTimeout", "RequestTimeoutException", "Throttling", "ThrottlingException"}
-_SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|cookie|sas|sig|connection_string", re.I)
+_SECRET_OPTION = re.compile(SECRET_NAME, re.I)
 
 
 class HTTPStatusError(Exception):
@@ -123,16 +126,23 @@ def final_error(error: Exception, path: str, attempts: int, secrets: list[str]) 
 
 
 def describe(error: Exception, path: str, secrets: list[str]) -> str:
+    if any(re.search(r"[^\w%:@.~-]", login) for login in logins(path)):
+        # A client may have split such a login anywhere, and quoted a part of it in any spelling.
+        return str(error) if isinstance(error, HTTPStatusError | ChangedError) else _kind_of(error)
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    text = re.sub(r"[\w+.-]+://[^\s'\"]+", lambda url: public(url[0]).partition("?")[0], text)
+    text = re.sub(r"://[^\s'\"]+", lambda url: public(f"url{url[0]}")[3:].partition("?")[0], text)
     # What a URL holds beyond its public part: a user, a password and the values of its query.
     hidden = [part for part in re.split(r"[/:@?&]", path) if part not in public(path)]
-    for secret in sorted(
-        [*secrets, *hidden, *(part.partition("=")[2] for part in hidden)], key=len, reverse=True
-    ):
+    hidden += [part.partition("=")[2] for part in hidden]
+    for secret in sorted([*secrets, *hidden, *map(unquote, hidden)], key=len, reverse=True):
         if len(secret) >= 4:
             text = text.replace(secret, "***")
     return text
+
+
+def _kind_of(error: Exception) -> str:
+    code = getattr(error, "errno", 0)
+    return os.strerror(code) if code in errno.errorcode else type(error).__name__
 
 
 def secrets_in(options: Any, secret: bool = False) -> list[str]:

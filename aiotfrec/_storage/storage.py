@@ -26,7 +26,7 @@ from .remote.base import RemoteBackend, filesystem_class
 from .remote.download_cache import DownloadCache
 from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
-from .urls import is_url, public, scheme_of, split_url
+from .urls import check_login, is_url, public, scheme_of, split_url
 
 T = TypeVar("T")
 
@@ -178,6 +178,7 @@ class Storage:
     def _backend(self, path: str) -> Backend:
         if not is_url(path):
             return self._local
+        check_login(path)
         kind: type[RemoteBackend] = pkgutil.resolve_name(f"{__package__}.remote.{scheme_of(path).backend}")
         (protocol, _, rest), tied = path.partition("://"), ""
         if kind.per_host:

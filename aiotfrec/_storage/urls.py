@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from .._shown import redacted, visible
+
 
 class Scheme(NamedTuple):
     """How URLs of one kind are read, spelt and written. The defaults suit any fsspec file system."""
@@ -13,6 +15,7 @@ class Scheme(NamedTuple):
     web: bool = False  # A host comes before the path, and any "?" starts a query. It is read-only.
     keys: bool = False  # Paths are an object store's keys, which may hold "::" and "?".
     container_as_user: bool = False  # What stands before "@" is no login.
+    hostless: bool = False  # A path follows the protocol at once, so there is no login.
     flat: bool = False  # `makedirs` would create a bucket, and `mv` takes names for globs.
     hidden_uploads: bool = False  # An upload in parts stays invisible until it is completed.
 
@@ -27,13 +30,20 @@ SCHEMES: dict[tuple[str, ...], Scheme] = {
     ("az://", "abfs://", "abfss://"): _AZURE,
     ("hf://buckets/",): Scheme(needs=("huggingface_hub", "hf"), keys=True, flat=True),
     ("hf://",): Scheme("hub:HubBackend", ("huggingface_hub", "hf"), keys=True, flat=True),
-    ("memory://",): Scheme(flat=True),
-    ("tar:", "libarchive:", "ftp:"): Scheme(serial=True),
+    ("memory://",): Scheme(hostless=True, flat=True),
+    ("tar:", "libarchive:"): Scheme(serial=True, hostless=True),
+    ("zip:", "dir:", "file:", "local:"): Scheme(hostless=True),
+    ("ftp:",): Scheme(serial=True),
 }
 _ANY_OTHER = Scheme()
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
+_URL = re.compile(r"(?:[a-zA-Z][a-zA-Z0-9+.-]+::)*[a-zA-Z][a-zA-Z0-9+.-]+://")
 _LOGIN = re.compile(r"(?<!\w)(\w*://)[^/]*@")
+_NEXT_LINK = re.compile(rf"(::)(?={_URL.pattern})")
+# What is surely a host, and no user: an address, or a name with a domain.
+_HOST = re.compile(r"(\[[\w:.%]+\]|localhost|\d+(\.\d+){3}|([\w-]+\.)+[a-zA-Z]+)(:\d+)?(?=[/?#]|$)")
+_NAME_AND_PORT = re.compile(r"[^:/?#]*:\d+(?=[/?#]|$)")
+_QUERY = re.compile(r"\?[^/?@]*=")
 _FILE_URL = re.compile(r"^(file|local)://((?i:localhost)(?=/))?")
 
 
@@ -66,6 +76,7 @@ def split_url(url: str) -> tuple[str, str, str]:
 
     The path is that of the first link that has one. It starts with the bucket, but after a host.
     """
+    check_login(url)
     protocols, _, rest = url.partition("://")
     start_of_link = f"{protocols.rpartition('::')[2]}://"
     scheme = scheme_of(start_of_link)
@@ -84,8 +95,65 @@ def child_url(folder: str, name: str) -> str:
     return f"{base}{'' if base.endswith('/') else '/'}{name}{tail}"
 
 
-def public(path: str) -> str:
-    """Return a path without the credentials and the query that a URL can hold."""
+def found_path(path: str) -> str:
+    """Return the `File.path` of what exists at `path`: a URL that works, without its login and its query."""
     if not is_url(path):
         return path
     return _LOGIN.sub(lambda at: at[0] if scheme_of(at[1]).container_as_user else at[1], split_query(path)[0])
+
+
+def public(path: str) -> str:
+    """Return any path or URL for a message, without all that may be meant as a login or a query."""
+    if not is_url(path):
+        return redacted(path)
+    links = []
+    for link in _NEXT_LINK.split(path):
+        start, login, rest = _split_login(link)
+        if "?" in login:  # Then the rest may be the end of a query.
+            rest = rest.partition("&")[0]
+        # A login with a slash may have been a host and some folders, so its place is marked.
+        links.append(f"{start}{'.../' * ('/' in login)}{rest}")
+    return found_path("".join(links))
+
+
+def logins(url: str) -> list[str]:
+    """Return what may be meant as a login, in each link that has one."""
+    return [login for link in _NEXT_LINK.split(url) if (login := _split_login(link)[1])]
+
+
+def check_login(url: str) -> None:
+    """Refuse a login that no client could read. Parts of it would be taken for a host, a bucket or a glob."""
+    for login in logins(url):
+        authority, *rest = re.split(r"[/?#]", login)
+        may_be_a_path = "@" in authority or "::" in authority or _NAME_AND_PORT.match(authority)
+        if rest and ":" in authority and (scheme_of(url).keys or not may_be_a_path):
+            raise ValueError(
+                f"the login of {visible(public(url))} holds /, ? or #; percent-encode those, or give the "
+                "login in storage_options"
+            )
+
+
+def _split_login(link: str) -> tuple[str, str, str]:
+    """Return the protocols, the most that may be a login, with its "@", and the rest.
+
+    By the standard a login ends before the first "/", "?" or "#". But people paste passwords that hold those.
+    """
+    protocols, slashes, rest = link.partition("://")
+    scheme = scheme_of(f"{protocols.rpartition('::')[2]}://")
+    first = rest.partition("/")[0]
+    if scheme.hostless or rest.startswith("arn:") or _HOST.match(rest):
+        end = 0
+    elif ":" not in first:  # a token, or Azure's container
+        end = 0 if scheme.container_as_user else _QUERY.split(first)[0].rfind("@") + 1
+    else:
+        # The last "@" that a host and a path follow; or a later one before the query, but not `train@64`'s.
+        end = _end_of(r".*@(?=[\w.:\[\]%-]+/)", rest)
+        path = _QUERY.split(rest[end:])[0] if end else rest
+        end += _end_of(r".*@(?!\d+(\.[a-z.]+)?$)", path)
+        if "@" not in first and _NAME_AND_PORT.match(rest) and not _HOST.match(rest, end):
+            end = 0  # That is a port, rather than a password's first digits.
+    return protocols + slashes, rest[:end], rest[end:]
+
+
+def _end_of(pattern: str, text: str) -> int:
+    return found.end() if (found := re.match(pattern, text, re.S)) else 0

@@ -9,6 +9,7 @@ import pyarrow as pa
 from .._features import BYTES
 from .._ragged import Array, Ragged, splits_of, unchecked_ragged
 from .._rows.columns import flatten, name_of
+from .._shown import shown
 
 _MAX_OFFSET = (1 << 31) - 1  # of Arrow's plain lists and strings
 
@@ -87,7 +88,9 @@ def record_batch(batch: Any, text: Collection[str]) -> Any:
         while pa.types.is_nested(kind):
             kind = kind.value_type
         if kind != pa.string():
-            raise ValueError(f"text names {name!r}, which is no column of bytes; there are {list(arrays)}")
+            raise ValueError(
+                f"text names {shown(name)}, which is no column of bytes; there are {list(arrays)}"
+            )
         try:
             arrays[name].validate(full=True)
         except pa.ArrowInvalid:

@@ -16,6 +16,7 @@ from .._format.decode.engines import Empty, Source
 from .._format.decode.fields import Field
 from .._format.decode.padded import Batching
 from .._ragged import Array, Ragged
+from .._shown import shown
 from .arrays import arrow_array
 
 
@@ -76,7 +77,7 @@ class TableDecoder(ArrowDecoder):
         stored_as_bytes = [field.name for field in self.fields if field.dtype == BYTES and not field.codec]
         for name in text:
             if name not in stored_as_bytes and self.fields:
-                raise ValueError(f"text names {name!r}, but the columns of bytes are {stored_as_bytes}")
+                raise ValueError(f"text names {shown(name)}, but the columns of bytes are {stored_as_bytes}")
         for field in self.fields:
             if (dtype := field.codec.dtype if field.codec else field.dtype).kind in "cV":
                 raise ValueError(f"feature {field.name!r}: Arrow has no type for {dtype}")

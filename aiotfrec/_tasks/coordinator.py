@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from .._errors import OutOfRangeError, QueueClosedError, logger
+from .._shown import shown
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class Coordinator:
     def spawn(self, coroutine: Coroutine[Any, Any, T], name: str | None = None) -> asyncio.Task[T]:
         """Run a coroutine as a task of this coordinator. After a stop it is cancelled at once."""
         if not asyncio.iscoroutine(coroutine):
-            raise TypeError(f"spawn needs a coroutine, such as work(), not {coroutine!r}")
+            raise TypeError(f"spawn needs a coroutine, such as work(), not {shown(coroutine)}")
         context = contextvars.copy_context()
         context.run(_current.set, self)
         name = name or getattr(coroutine, "__qualname__", None)

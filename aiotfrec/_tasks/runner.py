@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from .._errors import OutOfRangeError, QueueClosedError
+from .._shown import shown
 from .coordinator import Coordinator
 from .queues import FIFOQueue
 
@@ -25,7 +26,7 @@ class QueueRunner(Generic[T]):
             raise ValueError("a QueueRunner needs at least one producer, or its queue would never fill")
         for producer in self.producers:
             if not callable(producer):
-                raise TypeError(f"a producer must be an async function, not {producer!r}")
+                raise TypeError(f"a producer must be an async function, not {shown(producer)}")
         self._running = 0
 
     def create_tasks(self, coordinator: Coordinator) -> list[asyncio.Task[None]]:

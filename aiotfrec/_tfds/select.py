@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
+from .._shown import shown
 from .layout import Json, Leaf, Unknown, leaves
 
 
@@ -34,7 +35,9 @@ class FeatureSelection:
         for path in self.select or ():
             if not any(_is_under(key_of(leaf), path) for leaf in found):
                 choices = ", ".join(sorted({key_of(part) for part in (*parts, *found)} - {""}))
-                raise ValueError(f"select has {path!r}, which matches no feature; the features are {choices}")
+                raise ValueError(
+                    f"select has {shown(path)}, which matches no feature; the features are {choices}"
+                )
         return list(filter(self._has, found))
 
     def _parts(self) -> list[Leaf | Unknown]:
@@ -68,7 +71,7 @@ def checked_paths(select: Iterable[str] | None) -> tuple[str, ...] | None:
         or not paths
         or not all(isinstance(p, str) and p.strip("/") for p in paths)
     ):
-        raise ValueError(f"select must list paths such as 'steps/observation/image', not {select!r:.80}")
+        raise ValueError(f"select must list paths such as 'steps/observation/image', not {shown(select)}")
     return tuple(path.strip("/") for path in paths)
 
 

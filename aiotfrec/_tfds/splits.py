@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from .._shown import shown
 from .layout import Json
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -31,7 +32,7 @@ def select_split(info: Json, expression: str) -> Selection:
     """Return what an expression selects from the data set whose `dataset_info.json` is `info`."""
     terms = list(_terms(info, expression))
     if not any(shards for shards, _ in terms):
-        raise ValueError(f"the split {expression!r} has no shards")
+        raise ValueError(f"the split {shown(expression)} has no shards")
     if len(terms) == 1 and terms[0][1]:  # Saved states hold this list of files, and this very slice.
         return Selection(terms[0][0], (terms[0][1],))
     listed = [shard for shards, _ in terms for shard in shards]
@@ -52,14 +53,14 @@ def _terms(info: Json, expression: str) -> Iterator[tuple[list[ShardFile], slice
     splits = {item["name"]: item for item in info.get("splits", [])}
     for text in "".join(expression.split()).split("+"):
         if not (match := _TERM.fullmatch(text)):
-            raise ValueError(f"{expression!r} is not a split; write {_FORMS}")
+            raise ValueError(f"{shown(expression)} is not a split; write {_FORMS}")
         if match["name"] in splits:
             shards = _shards(info, splits[match["name"]])
             yield shards, None if match["selector"] is None else _slice(text, match["selector"], shards)
         elif text == "all":
             yield from ((_shards(info, split), None) for split in splits.values())
         elif match["name"] == "all":
-            raise ValueError(f"{text!r}: 'all' cannot be sliced; slice each split, and join them with +")
+            raise ValueError(f"{shown(text)}: 'all' cannot be sliced; slice each split, and join them with +")
         else:
             has = ", ".join(map(repr, splits))
             raise ValueError(f"there is no split {match['name']!r}; the data set has {has}")
@@ -79,7 +80,9 @@ def _shards(info: Json, split: Json) -> list[ShardFile]:
 
 def _lengths(shards: list[ShardFile], text: str) -> list[int]:
     if any(shard.records is None for shard in shards):
-        raise ValueError(f"{text!r} needs shardLengths, which dataset_info.json lacks; use subset= instead")
+        raise ValueError(
+            f"{shown(text)} needs shardLengths, which dataset_info.json lacks; use subset= instead"
+        )
     return [shard.records or 0 for shard in shards]
 
 
@@ -100,7 +103,7 @@ def _slice(text: str, selector: str, shards: list[ShardFile]) -> slice | None:
 
     def record(bound: float | None) -> float | None:
         if bound is not None and abs(bound) > (100 if unit else total):
-            raise ValueError(f"{text!r} reaches past the end: the split has {total} records")
+            raise ValueError(f"{shown(text)} reaches past the end: the split has {total} records")
         if bound is None or not unit:
             return bound
         number = round(bound * total / 100)
@@ -120,5 +123,5 @@ def _bounds(text: str, selector: str) -> tuple[float | None, float | None, str |
             values.append(int(numbers[0]) + 1)
         start, stop = values
     except (AttributeError, ValueError):
-        raise ValueError(f"{text!r} is not a slice of a split; write {_FORMS}") from None
+        raise ValueError(f"{shown(text)} is not a slice of a split; write {_FORMS}") from None
     return start, stop, unit

@@ -1,6 +1,5 @@
 """What `TFRecordLoader` and `TFRecordDataset` share: their spec, their rank, and the reading of a pass."""
 
-import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Literal, Unpack
@@ -11,6 +10,7 @@ from .._dataset_info import records_in
 from .._errors import logger
 from .._features import FeatureMap
 from .._options import Shard
+from .._shown import shown
 from .._spec.options import DatasetOptions, SavedState
 from .._spec.passes import Pass
 from .._spec.sources import Input
@@ -76,9 +76,7 @@ class Reader(ABC):
         """Return what `repr` shows. It takes no I/O, and has no login from a URL."""
         spec = self._for_this_rank()
         names = (
-            {"sources": reprlib.repr(list(spec.sources))}
-            if spec.is_mix
-            else {"files": spec.source.files.shown(1)}
+            {"sources": shown(list(spec.sources))} if spec.is_mix else {"files": spec.source.files.shown(1)}
         )
         return names | {
             "batch_size": spec.batch_size,

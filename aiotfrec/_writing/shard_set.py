@@ -51,7 +51,7 @@ class ShardSet:
             _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
         )
         if not os.path.basename(prefix):
-            raise ValueError(f"prefix must end in a name, such as {os.path.join(prefix, 'train')!r}")
+            raise ValueError(f"prefix must end in a name, such as {public(os.path.join(prefix, 'train'))!r}")
         self._compression, self._index = writing_compression(prefix, compression), index
         self._stem, suffix = names.split_suffix(prefix)
         self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[self._compression]

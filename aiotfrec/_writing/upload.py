@@ -16,7 +16,7 @@ from typing import Any
 from .._errors import logger
 from .._options import MIB
 from .._storage.remote.base import filesystem_class
-from .._storage.urls import public, scheme_of, split_query
+from .._storage.urls import check_login, public, scheme_of, split_query
 from .outputs import Output, Ranges, Step, unfinished_name
 from .upload_thread import UploadThread
 
@@ -28,6 +28,7 @@ class RemoteDestination:
     """The folder of `url`, on any fsspec file system, as a `Destination`. It connects on first use."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        check_login(url)
         if split_query(url)[1]:
             raise ValueError(
                 f"{public(url)} cannot be written with a query in its URL; logins go in storage_options"

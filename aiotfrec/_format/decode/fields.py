@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._claims import MAX_BYTES_VALUES, MAX_DEFAULT_VALUES, MAX_RANK
 from ..._errors import out_of_memory
 from ..._features import (
     BYTES,
@@ -24,6 +25,7 @@ from ..._features import (
     dtype_name,
 )
 from ..._ragged import Array, object_array
+from ..._shown import shown
 from ..codecs import Codec, CodedFeature, raw_codec, tensor_codec
 from ..images.codec import image_codec
 
@@ -116,7 +118,7 @@ def feature_maps(
         raise ValueError("pass the Schema as features; it supplies the sequence_features too")
     for argument, mapping in (("features", features), ("sequence_features", sequence_features)):
         if mapping is not None and not isinstance(mapping, Mapping):
-            raise ValueError(f"{argument} must be a dict from names to features, not {mapping!r}")
+            raise ValueError(f"{argument} must be a dict from names to features, not {shown(mapping)}")
     return features, sequence_features
 
 
@@ -128,15 +130,16 @@ def compile_fields(
     for argument, mapping in (("features", features), ("sequence_features", sequence_features)):
         for name, given in (mapping or {}).items():
             if not isinstance(name, str):
-                raise ValueError(f"the names of features must be strings, not {name!r}")
+                raise ValueError(f"the names of features must be strings, not {shown(name)}")
             feature = as_feature(name, given)
             try:
+                _check_claims(feature)
                 if argument == "features":
                     fields.append(_plain_field(name, feature, in_context=sequence_features is not None))
                 else:
                     fields.append(_list_field(name, feature))
             except ValueError as error:
-                raise ValueError(f"feature {name!r}: {error}") from None
+                raise ValueError(f"feature {shown(name)}: {error}") from None
     keys: set[str] = set()
     for key in [field.name for field in fields] + [
         field.lengths_key for field in fields if field.lengths_key
@@ -148,6 +151,28 @@ def compile_fields(
             )
         keys.add(key)
     return fields
+
+
+def _check_claims(feature: FeatureBase) -> None:
+    """Refuse a shape that would take much memory before any record was held against it."""
+    shape, dtype = getattr(feature, "shape", ()), getattr(feature, "dtype", None)
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"the shape has over {MAX_RANK} dimensions")
+    count = math.prod(size for size in shape if size > 0)
+    if count >= 1 << 31:
+        raise ValueError(f"the shape {list(shape)} is larger than any record can be")
+    if count > MAX_BYTES_VALUES and dtype == BYTES:
+        raise ValueError(
+            f"the shape {list(shape)} has over {MAX_BYTES_VALUES:,} bytes values; use VarLenFeature"
+        )
+    if (
+        count > MAX_DEFAULT_VALUES
+        and isinstance(feature, FixedLenFeature)
+        and feature.default_value is not None
+    ):
+        raise ValueError(
+            f"the default of shape {list(shape)} has over {MAX_DEFAULT_VALUES:,} values; use VarLenFeature"
+        )
 
 
 def _plain_field(name: str, feature: FeatureBase, in_context: bool) -> Field:
@@ -242,10 +267,10 @@ def _range_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 def _default(value: Any, dtype: np.dtype[Any], count: int) -> Array | None:
     if value is None:
         return None
-    items = np.array(value, dtype=object).reshape(-1).tolist()
-    items = [item.item() if isinstance(item, np.generic) else item for item in items]
-    if len(items) != count:
-        raise ValueError(f"default_value must have {count} values, but has {len(items)}; it is not broadcast")
+    given = value if isinstance(value, np.ndarray) else np.array(value, dtype=object)
+    if given.size != count:
+        raise ValueError(f"default_value must have {count} values, but has {given.size}; it is not broadcast")
+    items = [item.item() if isinstance(item, np.generic) else item for item in np.ravel(given).tolist()]
     if dtype == BYTES and all(isinstance(item, bytes | str) for item in items):
         return object_array([item.encode() if isinstance(item, str) else item for item in items])
     if dtype != BYTES and all(isinstance(item, int | float) for item in items):
@@ -255,4 +280,4 @@ def _default(value: Any, dtype: np.dtype[Any], count: int) -> Array | None:
         low, high = _range_of(dtype)
         if all(low <= item <= high and item == int(item) for item in items):
             return np.array(items, dtype)
-    raise ValueError(f"default_value {value!r} does not fit {dtype_name(dtype)}")
+    raise ValueError(f"default_value {shown(value)} does not fit {dtype_name(dtype)}")

@@ -10,6 +10,7 @@ from ..._order.blocks import Ints
 from ..._order.mixing import MixSchedule
 from ..._order.row_state import MixPosition, reweighted
 from ..._rows.columns import Columns, PadValues, merge
+from ..._shown import shown
 from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..items import Leases, Rows
@@ -96,7 +97,7 @@ async def mix_rows(
             feed.error = None  # Or it would be in a cycle with its traceback.
             raise error
         if feeds:
-            logger.warning("source %r has given its epochs, and drops out of the mix", name)
+            logger.warning("source %s has given its epochs, and drops out of the mix", shown(name))
         sources = sources | {name: replace(sources[name], position=feed.end or sources[name].position)}
         sources = reweighted(sources, {name: sources[name].weight for name in feeds})
 

@@ -14,7 +14,7 @@ from ..._options import Limits
 from ..._tasks.threads import DaemonPool
 from ..failures import is_missing
 from ..files import Backend, ChangedError, File, Request
-from ..urls import public, scheme_of
+from ..urls import found_path, scheme_of
 
 
 def filesystem_class(url: str) -> Any:
@@ -104,10 +104,10 @@ class RemoteBackend(Backend):
 
     def _file(self, url: str, size: int, identity: Identity) -> File:
         version = next(iter(identity.validators.values()), "")
-        return File(public(url), url, url, self, size, version, identity=identity)
+        return File(found_path(url), url, url, self, size, version, identity=identity)
 
     def _folder(self, url: str) -> File:
-        return File(public(url), url, url, self, 0, "", is_folder=True)
+        return File(found_path(url), url, url, self, 0, "", is_folder=True)
 
 
 def validators(**values: Any) -> dict[str, str]:
