@@ -1,6 +1,7 @@
 """Arrays that are stored inside one bytes value: raw, or as a TensorProto."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError as ProtobufError
 
 from .._buffers import Allowance
+from .._claims import MAX_GROWTH_BYTES, MAX_LEFT_OUT_BYTES
 from .._features import BYTES, FeatureBase, dtype_name
 from .._ragged import Array, Column, object_array, splits_of, unchecked_ragged
 from . import protos
@@ -33,7 +35,7 @@ TENSOR_TYPES = {
     23: ("uint64", "uint64_val"),
 }
 ARRAY_BYTES = 160  # an ndarray object and its entry in a batch
-_MAX_REPEATED_VALUES = 1 << 28  # A few bytes can ask for one value to be repeated without end.
+_USUAL_RATIO = 16  # Inflating by more counts as growth.
 
 
 class BadValueError(Exception):
@@ -84,6 +86,34 @@ class Codec:
         return column
 
 
+class _Growth:
+    """Counts how far the arrays of one batch exceed the bytes that store them."""
+
+    def __init__(self) -> None:
+        self.left = MAX_GROWTH_BYTES
+
+    def add(self, size: int) -> None:
+        if size > self.left:
+            raise BadValueError(
+                f"the tensors of this batch claim over {MAX_GROWTH_BYTES >> 20} MiB that they do not store; "
+                "if that is meant, use a smaller batch_size"
+            )
+        self.left -= max(size, 0)
+
+
+@dataclass(frozen=True)
+class _GrowingCodec(Codec):
+    """For values that say themselves how large they become. `decode` also takes the batch's `_Growth`."""
+
+    decode: Callable[..., Array]
+
+    def fill(
+        self, values: list[bytes], draws: Array | None, out: Any, allowance: Allowance
+    ) -> dict[int, str]:
+        decode = partial(self.decode, growth=_Growth())
+        return Codec(decode, self.shape, self.dtype).fill(values, draws, out, allowance)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class CodedFeature(FeatureBase):
     """One bytes value or, if `repeated`, any number, with a codec of the caller's."""
@@ -107,7 +137,7 @@ def view_raw(data: Array, dtype: np.dtype[Any]) -> Array:
     return np.not_equal(data, 0) if dtype.kind == "b" else data.view(dtype)
 
 
-def _decode_raw(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -> Array:
+def _decode_raw(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes | bytearray) -> Array:
     size = abs(math.prod(shape)) * dtype.itemsize
     if len(value) % size if -1 in shape else len(value) != size:
         expected = f"a multiple of {size}" if -1 in shape else size
@@ -117,17 +147,43 @@ def _decode_raw(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -> A
     return view_raw(np.frombuffer(value, np.uint8), dtype).reshape(shape)
 
 
+def zlib_codec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Codec:
+    """Return the codec of a raw array that is compressed."""
+    raw_codec(shape, dtype)  # It checks the arguments.
+    return _GrowingCodec(partial(_decode_zlib, shape, dtype), shape, dtype, slow=True)
+
+
+def _decode_zlib(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes, growth: _Growth) -> Array:
+    usual = _USUAL_RATIO * len(value)
+    most = usual + growth.left if -1 in shape else math.prod(shape) * dtype.itemsize
+    inflater, data = zlib.decompressobj(), bytearray()
+    try:
+        # In steps, since `decompress` holds its result twice.
+        while len(data) <= most and (part := inflater.decompress(value, min(most + 1, 1 << 24))):
+            data += part
+            value = inflater.unconsumed_tail
+    except zlib.error as error:
+        raise BadValueError(f"the tensor's zlib data is damaged: {error}") from None
+    if len(data) <= most and not inflater.eof:
+        raise BadValueError("the tensor's zlib data is cut short")
+    if -1 in shape:
+        growth.add(len(data) - usual)
+    elif len(data) > most:
+        raise BadValueError(f"expected {most} bytes for {dtype_name(dtype)} {list(shape)}, found more")
+    return _decode_raw(shape, dtype, data)
+
+
 def tensor_codec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Codec:
     if dtype_name(dtype) not in [name for name, _ in TENSOR_TYPES.values()]:
         raise ValueError(f"a TensorFeature cannot hold {dtype}")
-    return Codec(partial(_decode_tensor, shape, dtype), shape, dtype)
+    return _GrowingCodec(partial(_decode_tensor, shape, dtype), shape, dtype)
 
 
 def parse_tensor(value: bytes) -> tuple[Any, str, list[int]]:
     """Return a TensorProto with the name of its dtype, and its shape."""
     try:
         tensor = protos.Tensor.FromString(value)
-    except ProtobufError:
+    except (ProtobufError, RecursionError):
         tensor = None
     if tensor is None or tensor.dtype == 0:
         raise BadValueError(f"expected a serialized tensor, found {len(value)} other bytes")
@@ -135,7 +191,7 @@ def parse_tensor(value: bytes) -> tuple[Any, str, list[int]]:
     return tensor, name, [dimension.size for dimension in tensor.tensor_shape.dim]
 
 
-def _decode_tensor(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -> Array:
+def _decode_tensor(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes, growth: _Growth) -> Array:
     tensor, name, found = parse_tensor(value)
     fits = len(found) == len(shape) and all(
         size >= 0 and wanted in (size, -1) for wanted, size in zip(shape, found, strict=True)
@@ -148,13 +204,19 @@ def _decode_tensor(shape: tuple[int, ...], dtype: np.dtype[Any], value: bytes) -
     if content and dtype != BYTES:
         return _decode_raw(tuple(found), dtype, content)
     values, count = _listed_values(tensor, dtype), math.prod(found)
-    if (
-        content
-        or len(values) > count
-        or (count and not len(values))
-        or count - len(values) > _MAX_REPEATED_VALUES
-    ):
+    if content or len(values) > count or (count and not len(values)):
         raise BadValueError(f"expected {count} values for a tensor of shape {found}, found {len(values)}")
+    if count:
+        left_out = (count - len(values)) * (dtype.itemsize + (len(values[-1]) if dtype == BYTES else 0))
+    else:  # Its empty rows take row splits.
+        left_out = 8 * math.prod(found[: found.index(0)]) * (-1 in shape)
+    most = MAX_LEFT_OUT_BYTES if -1 in shape else MAX_GROWTH_BYTES
+    if left_out > most:
+        raise BadValueError(
+            f"the tensor of shape {found} claims {left_out} bytes that it does not store, and the limit is "
+            f"{most >> 20} MiB; write all of its values, as tf.io.serialize_tensor does"
+        )
+    growth.add(left_out)
     # As in TensorFlow, the last value stands for all that are left out.
     return np.concatenate([values, np.repeat(values[-1:], count - len(values))]).reshape(found)
 

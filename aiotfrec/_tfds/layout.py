@@ -1,7 +1,6 @@
 """How TensorFlow Datasets lays the features of `features.json` out in a flat Example."""
 
 import json
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from .._features import BYTES, IMAGE_CHANNELS, FeatureBase, FixedLenFeature, VarLenFeature, as_dtype
-from .._format.codecs import BadValueError, Codec, CodedFeature, raw_codec
+from .._format.codecs import BadValueError, Codec, CodedFeature, raw_codec, zlib_codec
 from .._format.decode.fields import StepsFeature
 from .._format.images.pixels import decode_image, to_pixels
-from .._options import GIB
 from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
 
 if TYPE_CHECKING:
@@ -192,9 +190,7 @@ def _packed(
 ) -> Leaf | None:
     """A tensor in one bytes value. If several sizes are free, its shape is stored beside it."""
     dynamic = shape.count(-1) > 1
-    codec = raw_codec((-1,) if dynamic else shape, dtype)
-    if compressed:
-        codec = replace(codec, decode=partial(_inflated, codec.decode), slow=True)
+    codec = (zlib_codec if compressed else raw_codec)((-1,) if dynamic else shape, dtype)
     if not dynamic:
         return _stored(path, lengths, (), BYTES, codec)
     values = _stored((*path, "value"), lengths, (), BYTES, replace(codec, shape=None))
@@ -223,17 +219,6 @@ def _reshaped(values: Any, shapes: Any) -> Any:
         return unchecked_ragged(_reshaped(values.values, shapes.values), values.row_splits)
     pairs = zip(values.reshape(-1), shapes.reshape(-1, shapes.shape[-1]), strict=True)
     return object_array([flat.reshape(shape).copy() for flat, shape in pairs]).reshape(values.shape)
-
-
-def _inflated(decode: Callable[[bytes], Array], value: bytes) -> Array:
-    inflater = zlib.decompressobj()
-    try:
-        data = inflater.decompress(value, 2 * GIB)
-    except zlib.error as error:
-        raise BadValueError(f"the tensor's zlib data is damaged: {error}") from None
-    if not inflater.eof:
-        raise BadValueError("the tensor's zlib data is cut short, or inflates to over 2 GiB")
-    return decode(data)
 
 
 def _image_codec(shape: Shape, dtype: np.dtype[Any]) -> Codec | None:

@@ -12,7 +12,7 @@ from .. import protos
 from .fields import KIND_DTYPES, Field, Layout
 from .wire import parse_all
 
-PARSE_ERRORS = (ProtobufError, UnicodeDecodeError)  # The second is the pure-Python protobuf's.
+PARSE_ERRORS = (ProtobufError, UnicodeDecodeError, RecursionError)  # The last two are pure-Python protobuf's.
 USE_RECORDS = "to read payloads of any kind, use aiotfrec.records()"
 _SEVERAL_IMAGES = 'for several images in one list, use VarLenFeature("bytes") in features, then decode_images'
 _LISTED_NAMES = 40

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._claims import MAX_INFERRED_FEATURES
 from ..._errors import DecodeError
 from ..._features import FixedLenFeature, FixedLenSequenceFeature, Schema, VarLenFeature
 from ..._native import backend
@@ -72,6 +73,9 @@ class Inference:
                     if not self._lenient:
                         path, record, offset = part.place(index)
                         raise DecodeError(error.problem, path, record, error.feature, offset) from None
+                if len(self._seen) > MAX_INFERRED_FEATURES:
+                    path, record, offset = part.place(index)
+                    raise DecodeError(_TOO_MANY, path, record, offset=offset)
 
     def schema(self, whole: bool) -> Schema:
         """Return the features. `whole` says that the sample was all of the data."""
@@ -87,11 +91,12 @@ class Inference:
         """Let the C decoder pass over the records that agree with the guess so far."""
         if backend != "native" or not self._records or any(is_list for _, is_list in self._seen):
             return list(range(len(records)))
-        if not self._guess or self._guess[0] != self._records:
+        # An older guess only flags more. Making one for each slice would take the square of the time.
+        if not self._guess or 2 * self._guess[0] <= self._records:
+            if any(seen.kind is None for seen in self._seen.values()):  # Bytes would agree with those.
+                return list(range(len(records)))
             self._guess = self._records, Decoder(self._schema(False).features, inferred=True)
-        untyped = any(seen.kind is None for seen in self._seen.values())  # Bytes would agree with those.
-        flags = b"\1" * len(records) if untyped else self._guess[1].flags(records)
-        return [index for index, flag in enumerate(flags) if flag]
+        return [index for index, flag in enumerate(self._guess[1].flags(records)) if flag]
 
     def _observe(self, record: bytes) -> None:
         message = as_example(record)
@@ -150,6 +155,9 @@ class TableInference(Inference):
         return schema
 
 
+_TOO_MANY = (
+    f"the records have over {MAX_INFERRED_FEATURES:,} features, too many to infer; pass those that you want"
+)
 _NOT_EXAMPLES = (
     "no features can be inferred: the records are not Examples or SequenceExamples, or are empty ones "
     f"(other protos, such as event logs and ranking lists, look like that); {USE_RECORDS}"
