@@ -57,9 +57,10 @@ def write(
 ) -> list[str]:
     """Write a table's rows as Examples, and return the paths. The options are those of `write_shards`.
 
-    `table` is anything with `__arrow_c_stream__`, and is streamed. A null is a missing feature, and floats
-    are rounded to float32. Any other type or value that an Example cannot hold is an error that names
-    the column, and then no shard appears.
+    `table` is anything with `__arrow_c_stream__`, and is streamed. A null is a missing feature, a tensor is
+    stored flat, and a list of lists makes SequenceExamples. Floats are rounded to float32, but never those
+    that look like ids or times. Such a value, and whatever else an Example cannot hold, is an error that
+    names the column, and then no shard appears.
     """
     slices = frame_table(table)
     with ShardSet(prefix, num_shards, max_bytes, index, compression, storage_options) as shards:

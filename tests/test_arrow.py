@@ -216,7 +216,7 @@ def test_no_rows(tmp_path):
 
 @pytest.mark.parametrize(
     "value",
-    [[[1]], {"a": 1}, decimal.Decimal("1.5"), datetime.datetime(2020, 1, 1), [datetime.date(2020, 1, 1)]],
+    [[[[1]]], {"a": 1}, decimal.Decimal("1.5"), datetime.datetime(2020, 1, 1), [datetime.date(2020, 1, 1)]],
 )
 def test_a_type_with_no_faithful_form_is_refused(tmp_path, value):
     with pytest.raises(TypeError, match="column 'x': an Example cannot hold"):
@@ -248,10 +248,83 @@ def test_what_is_no_table_of_named_columns_is_refused(tmp_path):
         aiotfrec.arrow.write(tmp_path / "t", TABLE["id"])
 
 
-def test_rounded_whole_numbers_are_logged_once(tmp_path, caplog):
-    table = pa.table({"id": [2.0**24 + 1] * 99, "small": [3.0] * 99, "price": [2.0**24 + 0.5] * 99})
-    aiotfrec.arrow.write(tmp_path / "t", table)
-    assert [message.split(" holds")[0] for message in caplog.messages] == ["column 'id'"]
+def tensors(values):
+    return pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+
+
+@pytest.mark.parametrize("value", [2.0**24 + 1, -1_700_000_000.25])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pa.array,
+        lambda values: pa.array(values).dictionary_encode(),
+        lambda values: pa.array([[0.1, value] for value in values]),
+        lambda values: pa.array([[[], [value]] for value in values]),
+        lambda values: tensors(np.repeat(values, 4).reshape(-1, 2, 2)),
+    ],
+)
+def test_ids_and_times_are_not_rounded(tmp_path, make, value):
+    with pytest.raises(ValueError, match=rf"column 'x', row 99: {value} would be rounded.*integer type"):
+        aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": make([0.1] * 99 + [value])}))
+    assert not list(tmp_path.iterdir())
+    aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": make([0.1, 3.0, 2.0**24 + 0.5, 2.0**40, 1e30])}))
+
+
+@pytest.mark.parametrize("permutation", [None, (0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 1, 0)])
+def test_a_tensor_is_stored_flat_in_its_logical_order(tmp_path, permutation):
+    stored = np.arange(20 * 24).reshape(20, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int64(), [2, 3, 4], permutation=permutation and list(permutation))
+    rows = [None if row == 12 else values.ravel().tolist() for row, values in enumerate(stored)]
+    column = pa.ExtensionArray.from_storage(kind, pa.array(rows, kind.storage_type))
+    expected = [
+        row and values.transpose(permutation or (0, 1, 2)).ravel().tolist()
+        for row, values in zip(rows, stored, strict=True)
+    ]
+    paths = aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": column})[1:])
+    assert read_all(paths)["x"].to_pylist() == expected[1:]
+
+
+def test_transposed_arrays_come_back_or_are_refused(tmp_path):
+    values = np.arange(48).reshape(2, 2, 3, 4)
+    paths = aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": tensors(values.swapaxes(1, 3))}))
+    assert read_all(paths)["x"].to_pylist() == values.swapaxes(1, 3).reshape(2, -1).tolist()
+    with pytest.raises(TypeError, match=r"column 'x'.*ascontiguousarray"):
+        aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": tensors(values.transpose(0, 3, 1, 2))}))
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        pa.field("x", pa.list_(pa.list_(pa.int8(), 2), 2)),
+        pa.field("x", pa.list_(pa.list_(pa.int8(), 2))),
+        pa.field(
+            "x",
+            pa.list_(pa.list_(pa.int8())),
+            metadata={"ARROW:extension:name": "datasets.features.features.Array2DExtensionType"},
+        ),
+    ],
+)
+def test_other_tensors_are_stored_flat(tmp_path, field):
+    table = pa.table({"x": [None, [[1, 2], [3, 4]]]}, pa.schema([field]))
+    assert read_all(aiotfrec.arrow.write(tmp_path / "t", table))["x"].to_pylist() == [None, [1, 2, 3, 4]]
+
+
+def test_a_list_of_lists_is_a_feature_list(tmp_path):
+    steps = [[[b"a"], [], [b"b", b""]], None, []] * 9
+    table = pa.table({"id": [1, None, 3] * 9, "tags": [[0.5, 1.5], [], None] * 9, "steps": steps})
+    table = table.cast(table.schema.set(1, pa.field("tags", pa.list_(pa.float32()))))[1:]
+    assert read_all(aiotfrec.arrow.write(tmp_path / "t", table)).to_pydict() == table.to_pydict()
+    with pytest.raises(ValueError, match="row 1: None is inside a list"):
+        aiotfrec.arrow.write(tmp_path / "t", pa.table({"x": [[[1], [2]], [[3], None]]}))
+
+
+@pytest.mark.parametrize("form", [pa.table, pa.record_batch, lambda columns: pa.table(columns).to_reader()])
+def test_a_name_with_a_nul_stays_whole_or_is_refused(tmp_path, form):
+    columns = {"a": [1], "a\0b": [2], "c\0d": [3]}
+    paths = aiotfrec.arrow.write(tmp_path / "t", form(columns))
+    assert read_all(paths).to_pydict() == columns
+    with pytest.raises(OSError, match="cut that name"):
+        pa.RecordBatchReader.from_stream(aiotfrec.arrow.read(paths)).read_all()
 
 
 def test_frames_come_in_small_slices_even_from_a_dictionary():

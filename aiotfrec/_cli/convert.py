@@ -52,6 +52,12 @@ def _return_large_blocks() -> None:
     "--text", multiple=True, metavar="NAME", help="A feature to make a Parquet string. May be repeated."
 )
 @click.option(
+    "--float32",
+    multiple=True,
+    metavar="COLUMN",
+    help="A Parquet column to round to float32, even if it looks like ids or times. May be repeated.",
+)
+@click.option(
     "--scratch",
     type=click.Path(exists=True, file_okay=False, writable=True),
     metavar="FOLDER",
@@ -64,6 +70,7 @@ def convert(
     seed: int | None,
     codec: str,
     text: tuple[str, ...],
+    float32: tuple[str, ...],
     scratch: str | None,
     **layout: Any,
 ) -> None:
@@ -80,7 +87,7 @@ def convert(
         spec, patterns=as_patterns(sources), limits=replace(spec.limits, buffer_bytes=_BUFFER_BYTES)
     )
     _return_large_blocks()
-    conversion = Conversion(spec, target, progress_bar, seed, text, scratch)
+    conversion = Conversion(spec, target, progress_bar, seed, text, scratch, float32)
     records, paths = conversion.run()
     if as_json:
         return print_json({"records": records, "files": paths})

@@ -40,6 +40,7 @@ class Conversion:
 
     seed: shuffles, with scratch files in the folder `scratch`.
     text: the features that become Parquet strings.
+    float32: the Parquet columns that are cast, whatever that rounds.
     """
 
     spec: FileSpec
@@ -48,6 +49,7 @@ class Conversion:
     seed: int | None = None
     text: Sequence[str] = ()
     scratch: str | None = None
+    float32: Sequence[str] = ()
 
     def run(self) -> Converted:
         spec, target = self.spec, self.target
@@ -59,6 +61,8 @@ class Conversion:
             from_parquet = is_parquet(files[0].path)
             if self.text and (from_parquet or not target.parquet):
                 raise ValueError("--text is only for going from TFRecord to Parquet")
+            if self.float32 and (target.parquet or not from_parquet):
+                raise ValueError("--float32 is only for going from Parquet to TFRecord")
             older = target.shards_among(_neighbours(destination)) if target.is_set else []
             io.call(lambda context: check_target(context, target, older, spec.patterns, files))
             convert = self._convert_table if from_parquet or target.parquet else self._copy_records
@@ -96,7 +100,7 @@ class Conversion:
                 return size * rows.done // max(rows.total, 1), size
 
             if not target.parquet:
-                return self._write_records(rows.frames(), rows.total, measure, destination)
+                return self._write_records(rows.frames(self.float32), rows.total, measure, destination)
             with self._ordered(rows.tables(), tables.TableRows(), measure, destination) as (batches, _):
                 ordered = tables.releasing(batches)
                 parquet.write_parquet(destination, target.path, target.compression, rows.schema, ordered)

@@ -18,6 +18,7 @@ from .._io.blocking import BlockingIO
 from .._options import MIB
 from .._storage.files import File
 from .._storage.urls import found_path
+from .._tables.intake import named_range, with_index_column
 from .._writing.outputs import Destination, Output
 
 _BATCH_BYTES, _ROW_GROUP_BYTES, _PAGE_BYTES = 4 * MIB, 32 * MIB, MIB
@@ -42,13 +43,12 @@ class ParquetFiles:
             with self._open(file) as opened:
                 self.rows += opened.metadata.num_rows
                 schema = opened.schema_arrow
-            try:
-                if self.schema is not None and self.schema != schema:
-                    schema = pa.unify_schemas([self.schema, schema], promote_options="permissive")
-                    schema = pa.schema(field.with_nullable(True) for field in schema)
-            except pa.ArrowException as error:
-                raise ValueError(f"{file.path} does not fit the files before it: {error}") from None
-            self.schema = schema
+                if index := named_range(schema, opened.metadata.num_rows):
+                    schema = with_index_column(schema, index[0])
+                elif named_range(schema, None):  # Rows were added or removed since, so pandas ignores it too.
+                    schema = schema.remove_metadata()
+            with _fitting(file):
+                self.schema = schema = schema if self.schema is None else _merged(self.schema, schema)
         for name, values in self._partitions.items():
             if name not in schema.names:
                 self.schema = schema = schema.append(pa.field(name, values.type))
@@ -57,9 +57,9 @@ class ParquetFiles:
         for number, file in enumerate(self._files):
             for batch in self._batches(file):
                 if batch.schema != self.schema:
-                    batch = pa.record_batch(
-                        [self._column(batch, f, number) for f in self.schema], self.schema
-                    )
+                    with _fitting(file):
+                        columns = [self._column(batch, field, number) for field in self.schema]
+                    batch = pa.record_batch(columns, self.schema)
                 yield batch
 
     def _batches(self, file: File) -> Iterator[Any]:
@@ -67,10 +67,16 @@ class ParquetFiles:
             # Arrow's own threads would call back into Python, which hangs an interpreter that is exiting.
             read = partial(opened.iter_batches, use_threads=False)
             probed_bytes = _row_bytes(read(1)) if opened.metadata.num_rows else 0
+            index, done = named_range(opened.schema_arrow, opened.metadata.num_rows), 0
             for number in range(opened.num_row_groups):
                 group = opened.metadata.row_group(number)
                 row_bytes = max(group.total_byte_size // max(group.num_rows, 1), probed_bytes, 1)
-                yield from read(min(1 + _BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS), [number])
+                for batch in read(min(1 + _BATCH_BYTES // row_bytes, _MAX_BATCH_ROWS), [number]):
+                    start, done = done, done + batch.num_rows
+                    if index:
+                        yield batch.append_column(index[0], pa.array(index[1][start:done], pa.int64()))
+                    else:
+                        yield batch
 
     def _column(self, batch: Any, field: Any, file_number: int) -> Any:
         if field.name in batch.schema.names:
@@ -91,6 +97,53 @@ class ParquetFiles:
             if isinstance(error, StorageError) or getattr(error, "errno", None):
                 raise
             raise DataLossError(f"damaged, or not Parquet: {str(error).strip()}", file.path) from None
+
+
+@contextlib.contextmanager
+def _fitting(file: File) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise ValueError(f"{file.path} does not fit the other files: {error}") from None
+
+
+def _merged(known: Any, other: Any) -> Any:
+    """Return a schema that holds both. A column whose encodings differ loses them."""
+    known, other = _with_wide_codes(known), _with_wide_codes(other)
+    if known == other:
+        return known
+    types = dict(zip(other.names, other.types, strict=True))
+    differing = {field.name for field in known if types.get(field.name, field.type) != field.type}
+    schemas = [
+        pa.schema(
+            field.with_type(_decoded(field.type)) if field.name in differing else field for field in schema
+        )
+        for schema in (known, other)
+    ]
+    return pa.schema(
+        field.with_nullable(True) for field in pa.unify_schemas(schemas, promote_options="permissive")
+    )
+
+
+def _with_wide_codes(schema: Any) -> Any:
+    """pandas takes codes that just fit one file's categories, but a row group may join those of many."""
+    for number, field in enumerate(schema):
+        if pa.types.is_dictionary(kind := field.type):
+            wide = pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+            schema = schema.set(number, field.with_type(wide))
+    return schema
+
+
+def _decoded(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return _decoded(kind.value_type)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_decoded(kind.value_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_decoded(kind.value_type), kind.list_size)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
 def _row_bytes(rows: Iterable[Any]) -> int:

@@ -32,9 +32,9 @@ class Rows:
     def tables(self) -> Iterator[Any]:
         return (pa.Table.from_batches([batch]) for batch in self._counted())
 
-    def frames(self) -> Iterator[FrameBatch]:
+    def frames(self, float32: Sequence[str]) -> Iterator[FrameBatch]:
         try:
-            slices = frame_table(pa.RecordBatchReader.from_batches(self.schema, self._counted()))
+            slices = frame_table(pa.RecordBatchReader.from_batches(self.schema, self._counted()), float32)
         except TypeError as error:  # Here the type of a column is the input's fault, not the program's.
             raise ValueError(str(error)) from None
         return (FrameBatch(memoryview(frames), offsets) for frames, offsets in slices)

@@ -73,8 +73,14 @@ class _Messages:
 
     def __init__(self, schema: Any, batches: _Batches) -> None:
         self._message, self._batches = memoryview(schema.serialize()), batches
+        self._cut_names = [name for name in schema.names if "\0" in name]
 
     def read(self, size: int) -> memoryview:
+        if size and not self._message and self._cut_names:
+            raise ValueError(
+                f"column {self._cut_names[0]!r}: Arrow's C interface would cut that name at the NUL; "
+                "call read_all(), and rename the column"
+            )
         if size and not self._message and (batch := next(self._batches, None)) is not None:
             self._message = memoryview(batch.serialize())
         data, self._message = self._message[:size], self._message[size:]

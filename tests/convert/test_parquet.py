@@ -1,8 +1,12 @@
+import itertools
 import os
+import re
 import subprocess
 import sys
+from decimal import Decimal
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +15,7 @@ import aiotfrec
 from aiotfrec import encode_example
 from aiotfrec._dataset import sample, shuffle
 
-from support import example, flip, ids, write
+from support import example, flat, flip, ids, write
 
 TABLE = pa.table(
     {
@@ -74,6 +78,88 @@ def test_feature_lists(convert, tmp_path):
     write(tmp_path / "data", [aiotfrec.encode_sequence_example({"id": 1}, {"steps": [[1, 2], [3]]})])
     convert("data out.parquet")
     assert pq.read_table("out.parquet").to_pylist() == [{"id": 1, "steps": [[1, 2], [3]]}]
+
+
+@pytest.mark.parametrize("options", ["", "--shuffle 1"])
+def test_sequence_examples_come_back_the_same(convert, tmp_path, options):
+    records = [
+        aiotfrec.encode_sequence_example(
+            {"id": n, "tags": ["a"] * (n + 1)} if n % 5 else {},
+            {"steps": [[0.5] * (k + 1) for k in range(n % 4)], "words": [b"w"] * n} if n % 3 else {},
+        )
+        for n in range(30)
+    ]
+    write(tmp_path / "data", records)
+    convert("data out.parquet --text words")
+    convert(f"out.parquet back.tfrecord {options}")
+    back = flat(aiotfrec.records("back.tfrecord"))
+    assert sorted(back) == sorted(records) and (options or back == records)
+
+
+def test_float32_is_an_explicit_cast(convert):
+    save(
+        "t/a.parquet", time=[1_700_000_000.25], ids=[[2.0**24 + 1]], n=[3], price=[Decimal("1.5")], name=["a"]
+    )
+    casts = "--float32 n --float32 price --float32 time"
+    assert re.search("column 'ids', row 0.*--float32", convert(f"t out.tfrecord {casts}", 2))
+    assert "'tim', but the columns are" in convert(f"t out.tfrecord {casts} --float32 tim", 2)
+    assert "holds no numbers" in convert(f"t out.tfrecord {casts} --float32 name", 2)
+    assert "only for" in convert(f"t out.parquet {casts}", 2)
+    assert not os.path.exists("out.tfrecord")
+    convert(f"t out.tfrecord {casts} --float32 ids")
+    row = {"time": 1.7e9, "ids": 2.0**24, "n": 3.0, "price": 1.5, "name": "a"}
+    (record,) = flat(aiotfrec.records("out.tfrecord"))
+    assert aiotfrec.Example.FromString(record) == aiotfrec.Example.FromString(encode_example(row))
+
+
+def test_ids_are_not_rounded_for_being_floats_in_another_file(convert):
+    save("t/a.parquet", id=[2**24 + 1])
+    save("t/b.parquet", id=[1.0])
+    assert "would be rounded" in convert("t out.tfrecord", 2)
+    save("t/a.parquet", id=[2**53 + 1])
+    assert "a.parquet does not fit" in convert("t out.parquet", 2)
+
+
+WORDS = pa.array(["a", "b"])
+ENCODINGS = [
+    WORDS,
+    WORDS.cast(pa.large_string()),
+    WORDS.dictionary_encode(),
+    pa.DictionaryArray.from_arrays(pa.array([0, 1], pa.int8()), WORDS, ordered=True),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(ENCODINGS, 2)))
+def test_a_column_that_is_categorical_in_only_some_files(convert, first, second):
+    for name, words in (("a", first), ("b", second)):
+        save(f"t/{name}.parquet", word=words, words=pa.ListArray.from_arrays([0, 2, 2], words))
+    convert("t direct.parquet")
+    convert("t out.tfrecord")
+    convert("out.tfrecord back.parquet --text word --text words")
+    expected = {"word": ["a", "b"] * 2, "words": [["a", "b"], []] * 2}
+    assert (
+        pq.read_table("direct.parquet").to_pydict() == pq.read_table("back.parquet").to_pydict() == expected
+    )
+
+
+def test_categories_of_all_files_may_outgrow_their_codes(convert):
+    for name in "ab":
+        words = [f"{name}{number}" for number in range(100)]
+        save(f"t/{name}.parquet", word=pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), words))
+    for options in ("", "--shuffle 1"):
+        convert(f"t out.parquet --force {options}")
+        assert len(set(pq.read_table("out.parquet")["word"].to_pylist())) == 200
+
+
+def test_tensors_and_names_with_a_nul(convert):
+    values = np.arange(12).reshape(2, 3, 2).transpose(0, 2, 1)
+    columns = {"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values), "x\0y": [1, 2]}
+    save("t/a.parquet", **columns)
+    save("t/b.parquet", other=[3])
+    convert("t out.tfrecord")
+    convert("out.tfrecord back.parquet")
+    expected = {"other": [None, None, 3], "x": [*values.reshape(2, 6).tolist(), None], "x\0y": [1, 2, None]}
+    assert pq.read_table("back.parquet").to_pydict() == expected
 
 
 @pytest.mark.parametrize("pattern", ["spark", "spark/*", "spark/*.parquet"])

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import aiotfrec
 import aiotfrec.arrow
 from aiotfrec import FixedLenFeature, Schema, VarLenFeature
+from aiotfrec._cli import _run
 
 from support import python
 
@@ -82,6 +84,98 @@ def test_writing_from_pandas(tmp_path, need):
         named = frame[["n"]].set_axis(labels).rename_axis("id")
         assert round_trip(tmp_path, named) == {"id": list(labels), "n": COLUMNS["n"]}
     assert round_trip(tmp_path, frame[["n"]].set_axis(list("abc")))["__index_level_0__"] == [b"a", b"b", b"c"]
+
+
+def converted(*arguments):
+    *_, target = arguments = list(map(str, arguments))
+    assert _run(["convert", *arguments]) == 0
+    return target
+
+
+def test_a_named_index_is_kept_over_several_files(tmp_path, need):
+    pandas = need.module("pandas")
+    labels = [pandas.RangeIndex(101, 104), pandas.RangeIndex(30, 0, -10), pandas.Index([7, 5, 9])]
+    frames = [pandas.DataFrame({"n": range(3)}, index.rename("id")) for index in labels]
+    for count in (1, 2, 3):
+        (folder := tmp_path / str(count)).mkdir()
+        for number, frame in enumerate(frames[:count]):
+            frame.to_parquet(folder / f"{number}.parquet", row_group_size=2)
+        expected = pandas.concat(frames[:count]).reset_index()
+        records = converted(folder, tmp_path / f"{count}.tfrecord")
+        assert aiotfrec.arrow.read(records).read_pandas().equals(expected)
+        shuffled = pandas.read_parquet(converted("--shuffle", 1, folder, tmp_path / f"{count}.parquet"))
+        shuffled = shuffled.reset_index()[["id", "n"]]
+        assert sorted(shuffled.values.tolist()) == sorted(expected.values.tolist())
+
+
+def test_an_index_is_never_invented_or_paired_with_other_rows(tmp_path, need):
+    pandas = need.module("pandas")
+    frame = pandas.DataFrame({"n": [3, 1, 2]})
+    table = pa.Table.from_pandas(frame.rename_axis("id"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.iloc[[0, 2, 1]].to_parquet(tmp_path / "b.parquet")
+    pq.write_table(table[1:], tmp_path / "c.parquet")
+    for name in "abc":
+        records = converted(tmp_path / f"{name}.parquet", tmp_path / f"{name}.tfrecord")
+        assert aiotfrec.arrow.read(records).schema.names == ["n"]
+    for form in (table.sort_by("n"), table.to_reader()):
+        with pytest.raises(ValueError, match=r"index 'id'.*reset_index"):
+            round_trip(tmp_path, form)
+    assert round_trip(tmp_path, table.replace_schema_metadata()) == {"n": [3, 1, 2]}
+
+
+def test_indexes_of_other_forms(tmp_path, need):
+    pandas = need.module("pandas")
+    columns = {"a": [1, 2], "b": [5, 3], "c\0d": [7, 8]}
+    frame = type("Frame", (pandas.DataFrame,), {})(columns)
+    for indexed in (
+        frame,
+        frame.set_index(["a", "b"]),
+        frame.set_index("a", append=True),
+        frame.set_index("b", drop=False),
+    ):
+        assert round_trip(tmp_path, indexed) == columns
+    with pytest.raises(ValueError, match="both named 'a'"):
+        round_trip(tmp_path, frame.rename_axis("a"))
+
+
+def test_ids_with_gaps_and_categories_in_some_files(tmp_path, need):
+    pandas, polars, duckdb = map(need.module, ("pandas", "polars", "duckdb"))
+    frame = pandas.DataFrame({"id": [123456789, None]})
+    with pytest.raises(ValueError, match="Int64"):
+        round_trip(tmp_path, frame)
+    assert round_trip(tmp_path, frame.astype("Int64")) == {"id": [123456789, None]}
+    (folder := tmp_path / "parts").mkdir()
+    pandas.DataFrame({"s": ["a"]}, dtype="category").to_parquet(folder / "0.parquet")
+    pandas.DataFrame({"s": ["b"]}).to_parquet(folder / "1.parquet")
+    polars.DataFrame({"s": ["c"]}, {"s": polars.Categorical}).write_parquet(folder / "2.parquet")
+    polars.DataFrame({"s": ["d"]}, {"s": polars.Enum(["d"])}).write_parquet(folder / "3.parquet")
+    duckdb.sql("select 'e' as s").write_parquet(str(folder / "4.parquet"))
+    records = converted(folder, tmp_path / "all.tfrecord")
+    assert aiotfrec.arrow.read(records, text="s").read_all()["s"].to_pylist() == list("abcde")
+    assert pandas.read_parquet(converted(folder, tmp_path / "all.parquet"))["s"].tolist() == list("abcde")
+
+
+def test_the_tensors_of_each_library(tmp_path, need):
+    polars, duckdb, data = map(need.module, ("polars", "duckdb", "ray.data.extensions"))
+    values = np.arange(12).reshape(2, 2, 3)
+    tables = [
+        polars.DataFrame({"x": values}),
+        duckdb.sql(f"select unnest({values.tolist()})::int[3][2] as x"),
+        pa.table({"x": data.ArrowTensorArray.from_numpy(values)}),
+    ]
+    for table in tables:
+        assert round_trip(tmp_path, table) == {"x": values.reshape(2, 6).tolist()}
+
+
+def test_names_with_a_nul_are_not_cut(tmp_path, need):
+    polars, duckdb = map(need.module, ("polars", "duckdb"))
+    with pytest.raises(ValueError, match="rename"):
+        round_trip(tmp_path, polars.DataFrame({"a\0b": [1]}))
+    paths = aiotfrec.arrow.write(tmp_path / "t", pa.table({"a\0b": [1]}))
+    for read in (polars.DataFrame, lambda reader: duckdb.from_arrow(reader).fetchall()):
+        with pytest.raises(Exception, match="cut that name"):
+            read(aiotfrec.arrow.read(paths))
 
 
 def test_writing_from_polars(tmp_path, need):
