@@ -2,7 +2,7 @@
 
 MAX_RANK = 32  # numpy 1 has no more.
 MAX_DEFAULT_VALUES = 1 << 22  # of one feature, and of all features of a TFX schema
-MAX_BYTES_VALUES = 1 << 22  # in a shape. Unlike numbers, they take memory before any record is looked at.
+MAX_BYTES_VALUES = 1 << 18  # in a TensorFeature's shape. They take memory before any record is looked at.
 
 MAX_LEFT_OUT_BYTES = 1 << 20  # that one tensor of a free shape claims, but does not store
 MAX_GROWTH_BYTES = 1 << 28  # that the tensors of one feature gain in one batch, by that or by inflating

@@ -121,13 +121,12 @@ def test_zlib_tensors_within_the_limit_come_whole(tmp_path, size, free):
     [
         FixedLenFeature([1 << 28], "int64", np.broadcast_to(0, 1 << 28)),
         FixedLenFeature([2], "int64", np.broadcast_to(0, 1 << 28)),
-        FixedLenFeature([1 << 28], "bytes"),
         FixedLenFeature([1] * 100, "int64"),
-        TensorFeature([1 << 28], "bytes"),
+        TensorFeature([1 << 20], "bytes"),
         TensorFeature([1 << 40], "float32"),
         RawFeature([-1, 1 << 70], "uint8"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_huge_shape_or_default_is_refused_by_name(feature, little_memory):
     with pytest.raises(ValueError, match="feature 'x'"):

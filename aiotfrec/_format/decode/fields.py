@@ -155,15 +155,15 @@ def compile_fields(
 
 def _check_claims(feature: FeatureBase) -> None:
     """Refuse a shape that would take much memory before any record was held against it."""
-    shape, dtype = getattr(feature, "shape", ()), getattr(feature, "dtype", None)
+    shape = getattr(feature, "shape", ())
     if len(shape) > MAX_RANK:
         raise ValueError(f"the shape has over {MAX_RANK} dimensions")
     count = math.prod(size for size in shape if size > 0)
     if count >= 1 << 31:
         raise ValueError(f"the shape {list(shape)} is larger than any record can be")
-    if count > MAX_BYTES_VALUES and dtype == BYTES:
+    if count > MAX_BYTES_VALUES and isinstance(feature, TensorFeature) and feature.dtype == BYTES:
         raise ValueError(
-            f"the shape {list(shape)} has over {MAX_BYTES_VALUES:,} bytes values; use VarLenFeature"
+            f"the shape {list(shape)} has over {MAX_BYTES_VALUES:,} bytes values; use -1 for sizes"
         )
     if (
         count > MAX_DEFAULT_VALUES
