@@ -16,7 +16,7 @@ from .._listing.find import all_files, find_files
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.storage import Storage
-from .._storage.urls import child_url, is_url, public, split_url
+from .._storage.urls import child_url, found_path, is_url, public, split_url
 from .._tasks.parallel import map_parallel
 from .target import is_parquet
 
@@ -105,7 +105,7 @@ async def _holds_a_log(storage: Storage, path: str) -> bool:
 
 async def _refuse_lost_partitions(io: IOContext, files: list[File], patterns: Sequence[str]) -> None:
     """Spark keeps a partition's column only in the name of its folder, which a copy of the records lacks."""
-    spelt_out = set.intersection(*(set(public(pattern).split("/")) for pattern in patterns))
+    spelt_out = set.intersection(*(set(found_path(pattern).split("/")) for pattern in patterns))
     folders = {part for file in files for part in file.path.split("/")[:-1]} - spelt_out
     columns = {part.partition("=")[0] for part in map(unquote, folders) if "=" in part}
     if not columns:

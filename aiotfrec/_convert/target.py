@@ -10,7 +10,7 @@ from .._format.framing.sniff import starts_with_record
 from .._io.context import IOContext
 from .._listing import names
 from .._storage.files import File
-from .._storage.urls import local_path, public
+from .._storage.urls import found_path, local_path, public
 from .._tasks.parallel import map_parallel
 from .._writing.record_file import writing_compression
 from .._writing.shard_names import ShardNames
@@ -133,7 +133,7 @@ def _would_read(pattern: str, target: Target) -> bool:
 
 def _may_be_from_a_glob(target: Target, patterns: Sequence[str], sources: Sequence[File]) -> bool:
     """Say whether a shell could have made all the names from one pattern, with TARGET forgotten."""
-    one_file = sources[0].path == public(patterns[0])
+    one_file = sources[0].path == found_path(patterns[0])
     return len(patterns) > 1 or (one_file and is_parquet(patterns[0]) == target.parquet)
 
 

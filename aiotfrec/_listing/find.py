@@ -13,9 +13,10 @@ from urllib.parse import unquote
 
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._paths import Files
+from .._shown import shown
 from .._storage.files import Entry, File
 from .._storage.storage import Storage
-from .._storage.urls import is_url, local_path, public, split_url
+from .._storage.urls import found_path, is_url, local_path, public, split_url
 from .._tasks.parallel import map_parallel
 from . import names
 from .contents import may_hold_records
@@ -45,13 +46,12 @@ def as_patterns(files: Files) -> tuple[str, ...]:
         )
     single = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
     items: list[Any] = [files] if single else list(files)  # type: ignore[arg-type]
-    for item in items:
-        if not isinstance(item, str | bytes | os.PathLike):  # The value is not shown: it may hold a login.
-            raise ValueError(
-                "files must be a path, a pattern, a URL or a list of these, "
-                f"but {'is' if single else 'holds'} an object of type {type(item).__name__}"
-            )
-    patterns = list(map(os.fsdecode, items))
+    try:
+        patterns = [os.fsdecode(item) for item in items]
+    except TypeError:
+        raise ValueError(
+            f"files must be a path, a pattern, a URL or a list of these, not {shown(files)}"
+        ) from None
     if not patterns or not all(patterns):
         raise ValueError("files is empty, or holds an empty name")
     if isinstance(files, set | frozenset):
@@ -128,7 +128,7 @@ async def _folder(storage: Storage, folder: str) -> Found:
     entries = sorted(await storage.entries(folder), key=lambda entry: entry.path)
     found = await _files_of(storage, [entry for entry in entries if names.is_data(entry.name)])
     if files := [file for file in found if not file.is_folder]:
-        unread = [public(entry.path) for entry in entries if names.is_hidden_data(entry.name)]
+        unread = [found_path(entry.path) for entry in entries if names.is_hidden_data(entry.name)]
         unread += await _unread_partitions(storage, found, files)
         return Found(folder, files, "*", unread, await _sidecars(storage, entries))
     holds = names.listed([entry.name for entry in entries]) or "nothing"
@@ -158,7 +158,7 @@ async def _matches_or_itself(storage: Storage, url: str) -> Found:
             if file := (await storage.stat([url]))[0]:
                 return await _folder(storage, url) if file.is_folder else Found(url, [file])
         raise
-    return Found(url, found.files) if [file.path for file in found.files] == [public(url)] else found
+    return Found(url, found.files) if [file.path for file in found.files] == [found_path(url)] else found
 
 
 async def _matches(storage: Storage, pattern: str) -> Found:

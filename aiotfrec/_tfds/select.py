@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from .._storage.urls import public
+from .._shown import shown
 from .layout import Json, Leaf, Unknown, check_defaults, leaves
 
 
@@ -37,7 +37,7 @@ class FeatureSelection:
             if not any(_is_under(key_of(leaf), path) for leaf in found):
                 choices = ", ".join(sorted({key_of(part) for part in (*parts, *found)} - {""}))
                 raise ValueError(
-                    f"select has {public(path)!r}, which matches no feature; the features are {choices}"
+                    f"select has {shown(path)}, which matches no feature; the features are {choices}"
                 )
         return list(filter(self._has, found))
 
@@ -87,7 +87,7 @@ def checked_paths(select: Iterable[str] | None) -> tuple[str, ...] | None:
         or not paths
         or not all(isinstance(p, str) and p.strip("/") for p in paths)
     ):
-        raise ValueError("select must list paths, as strings such as 'steps/observation/image'")
+        raise ValueError(f"select must list paths such as 'steps/observation/image', not {shown(select)}")
     return tuple(path.strip("/") for path in paths)
 
 
