@@ -24,7 +24,7 @@ from ._features import (
     VarLenFeature,
 )
 from ._native import backend
-from ._options import Limits, Pack, Shard, Shuffle
+from ._options import Bucket, Limits, Pack, Shard, Shuffle
 from ._ragged import Ragged
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AsyncTFRecordWriter",
+    "Bucket",
     "BytesList",
     "CenterCrop",
     "Coordinator",

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 
 
@@ -33,3 +34,13 @@ def _read(path: str) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return os.fsdecode(file.read())
     return ""
+
+
+def check_fits_memory(size: float, cause: str) -> None:
+    """Refuse a batch that could never be made, before trying would get the process killed."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    memory = min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), math.inf if limit < 0 else limit)
+    if size > memory / 2:  # Joining its parts takes as much again.
+        raise ValueError(
+            f"{cause} needs {size / 2**30:,.1f} GiB a batch, of {memory / 2**30:,.1f} GiB of memory"
+        )

@@ -52,19 +52,22 @@ def stream(
     files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Source` or a `Mix`.
     features, sequence_features: names to features. With neither, they are inferred.
     epochs: None repeats for ever. A batch spans two epochs only in a row stream, which is one with
-        filter, flat_map, pack or a Mix.
-    first_epoch: the number of the first epoch, which picks its order.
+        filter, map, flat_map, pack, bucket or a Mix.
+    first_epoch: the number of the first epoch, which picks its order. None: as in the state, or 0.
     steps: stop after this many batches in all, counted across resumes.
     drop_remainder: leave out each epoch's last batch if it is short.
     pad_remainder: fill short batches, add a boolean `_mask` to all, and go on with masked ones to `steps`.
     filter: a pure function from some records, as a batch, to a boolean mask of those to keep.
+    map: a pure function from some records, as a batch, to a dict of columns with one row for each.
     flat_map: a pure function from one record to a dict of columns, or None for no rows. If it has a
         parameter `rng`, it gets a generator that depends on the seed, the epoch and the record.
     pack: a `Pack`, to pack rows of tokens to one length.
+    bucket: a `Bucket`, to make batches of rows of similar length, in place of pack and batch_size.
     origin: add `_file` and `_record` and, in a mix, `_source`. Packed rows have only `_source`.
     shuffle: True, or a `Shuffle`.
     shard: this rank's share, as a `Shard`.
-    indexed: whether to plan with an index of the files. None: only for `shard` or `subset`.
+    indexed: whether to plan with an index of the files. None: as in the state; or else for `shard`,
+        for `subset`, and for a shuffle of a few large files on a disk.
     subset: a slice of record numbers, in file order.
     state: continue from a `state_dict()`, or from a list with that of each rank.
     transform: a function of a batch. A plain one runs on threads, a coroutine function on
@@ -94,7 +97,8 @@ def records(
 ) -> "aiotfrec.Stream[Any]":
     """Stream payloads of any kind. Each batch is a `list[bytes]`.
 
-    The options are those of `stream`, but for flat_map, pack, pad_remainder and origin, which need columns.
+    The options are those of `stream`, but for those that need columns: map, flat_map, pack, bucket,
+    pad_remainder and origin.
     """
     return _open(files, None, None, cast(StreamOptions, {**options, "transform": transform}), payloads=True)
 

@@ -3,9 +3,11 @@
 import numbers
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
 
 from ._cores import usable_cores
 from ._shown import shown
@@ -15,15 +17,19 @@ T = TypeVar("T")
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BLOCK_BYTES = 256 * KIB  # Part of the order, and of the format of an index.
 CORES = usable_cores()
+MAX_WORLD_SIZE = 1 << 20
+MAX_PADDED = 1 << 24  # the length of a packed row, and the rows of a batch that must be filled
 
 
-def whole_number(name: str, value: Any, minimum: int | None) -> int:
+def whole_number(name: str, value: Any, minimum: int | None, maximum: int | None = None) -> int:
     """Return `value` as a plain int, or raise a ValueError that names the option."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be an integer, not {shown(value)}")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}")
     return number
 
 
@@ -91,8 +97,10 @@ class Shuffle:
     With an index, the blocks of uncompressed files are drawn one by one. `run_bytes` draws that many
     bytes of consecutive blocks instead, which object stores and their mounts need: try 64 MiB.
 
-    With `flat_map` or `pack`, rows are also permuted in groups of `rows`: by default 8,192, or
-    `window_bytes` of values if that comes first. Two groups are in memory at a time.
+    With `flat_map`, `pack` or `bucket`, rows are also permuted in groups of `rows`. By default a group has
+    8,192 rows and 1,024 records, or `window_bytes` if that comes first. Two groups are in memory at a time.
+
+    On resume, `rows` and `run_bytes` are taken from the state if they are left out.
     """
 
     seed: int = 0
@@ -111,9 +119,10 @@ class Shuffle:
 class Pack:
     """Packs rows of tokens into rows of `length`: an int, or a dict with a length for each column.
 
-    Each column NAME comes padded with 0, beside NAME_segment_ids (from 1; 0 is padding) and NAME_positions.
-    The method is best fit, longest first, within each group of rows.
+    Each column NAME comes filled with `pad`, beside NAME_segment_ids (from 1; 0 is padding) and
+    NAME_positions. The method is best fit, longest first, within each group of rows.
 
+    pad: a value, or a dict with a value for some columns.
     overflow: for a longer row, "raise" a `DecodeError`, "truncate" it, or "split" it into segments.
     concatenate: join the rows in their order instead, and cut anywhere.
     max_segments: the most rows in a packed row.
@@ -121,6 +130,7 @@ class Pack:
 
     length: int | Mapping[str, int]
     _: KW_ONLY
+    pad: Any = 0
     overflow: Literal["raise", "truncate", "split"] = "raise"
     concatenate: bool = False
     max_segments: int | None = None
@@ -135,8 +145,11 @@ class Pack:
         else:
             _check(self, length=1)
         lengths = {self.length} if isinstance(self.length, int) else set(self.length.values())
-        if not 0 < max(lengths, default=0) < 1 << 31:
-            raise ValueError(f"length must be below 2**31, or a dict of such lengths, not {self.length!r}")
+        if not 0 < max(lengths, default=0) <= MAX_PADDED:
+            raise ValueError(
+                f"Pack's length must be at most {MAX_PADDED}, or a dict of such, not {shown(self.length)}"
+            )
+        _check_pad(self)
         if self.overflow not in ("raise", "truncate", "split"):
             raise ValueError(f"overflow must be 'raise', 'truncate' or 'split', not {shown(self.overflow)}")
         if self.concatenate not in (True, False):
@@ -148,8 +161,67 @@ class Pack:
                 raise ValueError("max_segments cannot go with concatenate=True, which fills every row")
         if cuts_rows(self) and len(lengths) > 1:
             raise ValueError(
-                f'concatenate=True and overflow="split" need one length for all columns, not {self.length!r}'
+                'concatenate=True and overflow="split" need one length for all columns, '
+                f"not {shown(self.length)}"
             )
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Makes batches of rows of similar length, each of at most `max_tokens`, padding included.
+
+    It takes the place of `pack` and `batch_size`. Each column NAME of `by` comes as an array
+    `[rows, length, ...]`, filled with `pad`, beside the int32 NAME_length. Other columns stay as they are.
+
+    by: the columns of sequences: a name or a list. By default, every `Ragged`.
+    lengths: pad each batch to the next of these. Each then has one shape, and every batch has a `_mask`.
+    max_rows: the most rows in a batch.
+    pad: a value, or a dict with a value for some columns.
+    """
+
+    max_tokens: int
+    _: KW_ONLY
+    by: str | Sequence[str] | None = None
+    lengths: Sequence[int] | None = None
+    max_rows: int | None = None
+    pad: Any = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_tokens", whole_number("max_tokens", self.max_tokens, 1, (1 << 31) - 1))
+        if self.max_rows is not None:
+            _check(self, max_rows=1)
+        _check_pad(self)
+        if self.by is not None:
+            names = _items("by", [self.by] if isinstance(self.by, str) else self.by)
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError(f"by must be the name of a column, or a list of names, not {shown(self.by)}")
+            object.__setattr__(self, "by", tuple(sorted(set(names))))
+        if self.lengths is not None:
+            sizes = {
+                whole_number("each of lengths", n, 1, self.max_tokens)
+                for n in _items("lengths", self.lengths)
+            }
+            object.__setattr__(self, "lengths", tuple(sorted(sizes)))
+
+
+def _items(name: str, given: Any) -> list[Any]:
+    if not (items := list(given) if isinstance(given, Iterable) else []):
+        raise ValueError(f"{name} must be None, or a list that is not empty, not {shown(given)}")
+    return items
+
+
+def _check_pad(options: Pack | Bucket) -> None:
+    def checked(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, int | float | complex | bytes | str):
+            raise ValueError(
+                f"pad must be a number, bytes, or a dict of those by column, not {shown(options.pad)}"
+            )
+        return value
+
+    pad = options.pad
+    pad = {name: checked(value) for name, value in pad.items()} if isinstance(pad, Mapping) else checked(pad)
+    object.__setattr__(options, "pad", pad)
 
 
 def cuts_rows(pack: Pack) -> bool:
@@ -171,6 +243,7 @@ class Shard:
 
     def __post_init__(self) -> None:
         _check(self, rank=0, world_size=1)
+        whole_number("world_size", self.world_size, 1, MAX_WORLD_SIZE)
         if self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size, but {self.rank} >= {self.world_size}")
         if self.even not in (None, True, False):

@@ -44,7 +44,7 @@ class _Server:
 
     async def _serve(self, io: IOContext, files: list[File]) -> None:
         self._io, self._loop = io, asyncio.get_running_loop()
-        table, self._files = await load_table(io, files)
+        table, self._files, _ = await load_table(io, files)
         self._decoder = self._decoder or await inferred_decoder(io, self._files)
         self.ready.set_result(table)
         await io.tasks.wait_for_stop()

@@ -17,8 +17,8 @@ from aiotfrec import FixedLenFeature, FixedLenSequenceFeature, Limits, Shuffle, 
 from aiotfrec._format.protos import Tensor
 from aiotfrec._order.blocks import BlockTable, FileBlocks, planning_block_bytes
 from aiotfrec._order.plan import EpochPlan
+from aiotfrec._order.position import Position
 from aiotfrec._order.schedule import Schedule
-from aiotfrec._order.state import Position
 from aiotfrec._order.subset import Subset
 
 from contenders import Limit, Ours

@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 
 from .._errors import DataLossError, logger
 from .._format.framing.frames import HEADER_BYTES, Buffer, header_length
-from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, parse_index, sample_digest, sample_ranges
+from .._format.framing.index import (
+    DIGEST_BYTES,
+    SIDECAR_SUFFIX,
+    FileIndex,
+    parse_index,
+    sample_digest,
+    sample_ranges,
+)
 from .._io.context import IOContext
 from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES
@@ -40,8 +47,8 @@ async def count_records(io: IOContext, files: Sequence[File], skip: bool = False
 
 async def load_table(
     io: IOContext, files: Sequence[File], skip: bool = False, head_start: float = 0.0
-) -> tuple[BlockTable, list[File]]:
-    """Return the blocks of all files, and the files with the compression that their indexes record."""
+) -> tuple[BlockTable, list[File], list[bytes]]:
+    """Return the blocks of all files; the files, with the compression that they have; and their samples."""
     block_bytes = planning_block_bytes(sum(file.size for file in files))
     indexes = await load_indexes(io, files, skip, block_bytes, head_start)
     for file, index in zip(files, indexes, strict=True):
@@ -50,7 +57,7 @@ async def load_table(
         file: replace(file, compression=index.compression) for file, index in zip(files, indexes, strict=True)
     }
     blocks = [FileBlocks(i.offsets, i.counts, i.end, i.compression == "none") for i in indexes]
-    return BlockTable.of(blocks), [known[file] for file in files]
+    return BlockTable.of(blocks), [known[file] for file in files], [index.sample or b"" for index in indexes]
 
 
 async def load_indexes(
@@ -117,6 +124,14 @@ def _digest(file: File, buffers: list[Buffer]) -> bytes:
     return sample_digest([bytes(buffer.data) for buffer in buffers])
 
 
+def _parse_entry(entry: bytes, size: int, key: bytes | None) -> FileIndex | None:
+    """A cache entry is an index that goes by `key`, and then the sample's digest, which older ones lack."""
+    for data, sample in ((entry[:-DIGEST_BYTES], entry[-DIGEST_BYTES:]), (entry, None)):
+        if index := parse_index(data, size, key):
+            return replace(index, sample=sample)
+    return None
+
+
 class _Indexer:
     """Finds or builds the indexes of some files. Processes that share a cache divide the building."""
 
@@ -128,6 +143,7 @@ class _Indexer:
         self.cache = IndexCache()
         self.found: dict[File, FileIndex] = {}
         self._keys: dict[File, bytes] = {}  # what a cache entry must match
+        self._samples: dict[File, bytes] = {}
         self._headers: dict[File, bytes] = {}  # each file's first bytes
         self._files_in = Counter(os.path.dirname(file.address) for file in files if "::" not in file.address)
         self._names: dict[str, set[str] | None] = {}
@@ -161,6 +177,7 @@ class _Indexer:
     def _use(self, file: File, index: FileIndex | None) -> bool:
         if index is None or file.compression not in ("auto", index.compression):
             return False
+        index = replace(index, sample=self._samples.get(file, index.sample))
         self.found[file] = index if self._block_bytes == BLOCK_BYTES else index.coarsened(self._block_bytes)
         return True
 
@@ -170,7 +187,7 @@ class _Indexer:
         return [
             file
             for file, entry in zip(files, entries, strict=True)
-            if not self._use(file, parse_index(entry, file.size, self._keys[file]))
+            if not self._use(file, _parse_entry(entry, file.size, self._keys[file]))
         ]
 
     async def _look_up(self, files: list[File]) -> None:
@@ -188,7 +205,8 @@ class _Indexer:
         """
         self._keys[file] = sample_digest([file.version.encode()])
         entry = await self._cached(b"", self.cache.load, file)
-        if self._use(file, parse_index(entry, file.size, self._keys[file])):
+        index = _parse_entry(entry, file.size, self._keys[file])
+        if index and self._use(file, index if index.sample else await self._store(file, index)):
             return True
         index = parse_index(await self._sidecar(file), file.size, None) if self._sidecars else None
         if index and index.compression == "none" and index.end == file.size:
@@ -196,24 +214,25 @@ class _Indexer:
             header = await self._io.storage.read(replace(file), offset, min(HEADER_BYTES, file.size - offset))
             if header_length(header.data) is not None and self._use(file, index):
                 return True
-        return not (index or parse_index(entry, file.size, None))
+        return not (index or _parse_entry(entry, file.size, None))
 
     async def _look_up_by_sample(self, files: list[File]) -> None:
-        samples = {}
+        samples, unknown = self._samples, []
         for file, buffers in zip(files, await _read_samples(self._io, files), strict=True):
+            samples[file] = _digest(file, buffers)
             # A small file was read whole, and its headers are quicker to walk than an index is to find.
             content = buffers[0] if buffers else Buffer(memoryview(b""))
             if len(buffers) > 1 or not self._use(
                 file, index_of_content(file, content, self._io.limits.max_record_bytes)
             ):
-                samples[file] = _digest(file, buffers)
+                unknown.append(file)
                 self._keys[file] = sample_digest([samples[file], file.version.encode()])
                 self._headers[file] = bytes(content.data[:HEADER_BYTES])
 
         async def from_sidecar(file: File) -> None:
             self._use(file, parse_index(await self._sidecar(file), file.size, samples[file]))
 
-        if samples and (uncached := await self._from_cache(list(samples))) and self._sidecars:
+        if unknown and (uncached := await self._from_cache(unknown)) and self._sidecars:
             await map_parallel(from_sidecar, uncached, 4 if self._io.storage.fast else len(uncached))
 
     async def _sidecar(self, file: File) -> bytes:
@@ -265,10 +284,18 @@ class _Indexer:
             if not self._skip:
                 raise
             # It is not stored, or a later run that does not skip would miss the damage.
-            self._use(file, await build_index(self._io, readers, file, skip=True))
+            index = await build_index(self._io, readers, file, skip=True)
+            self._use(file, replace(index, sample=await self._sample(file)))
         else:
-            self._use(file, index)
-            await self._cached(None, self.cache.store, file, index.to_bytes(file.size, self._keys[file]))
+            self._use(file, await self._store(file, index))
+
+    async def _store(self, file: File, index: FileIndex) -> FileIndex:
+        sample = await self._sample(file)
+        await self._cached(None, self.cache.store, file, index.to_bytes(file.size, self._keys[file]) + sample)
+        return replace(index, sample=sample)
+
+    async def _sample(self, file: File) -> bytes:
+        return self._samples.get(file) or await sample_of(self._io, file)
 
     def _note_progress(self, file: File) -> None:
         self._left_bytes -= file.size

@@ -41,7 +41,7 @@ void tfr_gather(const uint8_t *column, size_t row_bytes, const int64_t *rows, si
 
 /* Choose the source of each row, and bring `lags` up to date. _order/mixing.py gives the rule.
  *
- * Input:    the weights are positive and sum to less than 2^60. The lags sum to 0, and none exceeds that sum.
+ * Input:    the weights are positive and sum to less than 2^60. The lags sum to 0, and none exceeds 2^62 in size.
  */
 void tfr_schedule_mix(const int64_t *weights, int64_t *lags, size_t sources, int64_t *picks, size_t rows);
 

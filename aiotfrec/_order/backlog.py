@@ -1,29 +1,31 @@
-"""What one rank of an indexed row stream has yet to read, and dealing that anew to other ranks.
+"""What one rank has yet to read, where ranks do not move in step.
 
-The ranks of a row stream do not move in step: they take different numbers of records for a batch, and may be
-in different epochs. So each keeps its own list of unread records, where other streams share one count.
+That is so in a row stream, whose ranks take different numbers of records for a batch, and in any stream
+without an index. Ranks may then be in different epochs. So each keeps its own list of unread records, where
+the ranks of other streams share one count.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeAlias
 
+from .position import Position
 from .shares import Segment, cut, rank_in_turn
 
 
 class OpenGroup(NamedTuple):
-    """A group of which some rows were consumed. Its counts show whether it is rebuilt as it was."""
+    """A group of which some rows were consumed. A resume rebuilds it from as many records, and compares."""
 
     records: int
     rows: int
-    packed_rows: int  # the same as `rows` without `pack`
+    packed_rows: int  # the same as `rows` without `pack`; with `bucket`, its batches
     consumed: int  # of `packed_rows`
+    last_epoch: int  # that it has records of
+    # Of where its last row came from and, without an index, of the stored checksums there.
+    digest: int | None  # None for a group that was open in a state of version 2, and keeps that order
 
 
 class Leg(NamedTuple):
-    """Records of one epoch, in the order in which they are read. A group never reaches past a leg's end."""
+    """Some indexed records of one epoch, in the order in which they are read."""
 
     epoch: int
     world_size: int  # of the ranks that were first dealt the epoch, and that the segments refer to
@@ -43,72 +45,91 @@ class Leg(NamedTuple):
             start, stop = start - (end - first), stop - (end - first)
         return Leg(self.epoch, self.world_size, tuple(segments))
 
+    def check(self, total: int) -> None:
+        """Refuse a saved leg that reaches past what its ranks were dealt."""
+        for rank, _, stop in self.segments:
+            if stop > len(cut(total, self.world_size, rank, even=False)):
+                raise ValueError(f"the state is damaged: it has more records than the {total} there are")
 
-class Dealer(NamedTuple):
-    """Gives one rank its share of each epoch of `total` records."""
 
-    total: int
+class Shares(NamedTuple):
+    """What `rank` of `world_size` is dealt, from `start` to the epoch `end`, however many epochs that is."""
+
+    start: Position  # With an index, it is the start of an epoch.
+    end: int
     rank: int
     world_size: int
+    group: OpenGroup | None = None  # that it starts with
 
-    def leg(self, epoch: int) -> Leg:
-        rank = rank_in_turn(self.total, self.world_size, self.rank, epoch)
-        size = len(cut(self.total, self.world_size, rank, even=False))
-        return Leg(epoch, self.world_size, (Segment(rank, 0, size),) if size else ())
+    @property
+    def epoch(self) -> int:
+        return self.start.epoch
 
-    def check(self, leg: Leg) -> None:
-        """Refuse a saved leg that reaches past what its ranks were dealt."""
-        for rank, _, stop in leg.segments:
-            if stop > len(cut(self.total, leg.world_size, rank, even=False)):
-                raise ValueError(f"the state is damaged: it has more records than the {self.total} there are")
+    def between(self, first: int, end: int) -> tuple[Self, ...]:
+        """Return the part that lies in these epochs, if there is any."""
+        part = self if first <= self.epoch else self._replace(start=Position(first), group=None)
+        return (part._replace(end=min(end, self.end)),) if part.epoch < min(end, self.end) else ()
+
+    def leg(self, epoch: int, total: int) -> Leg:
+        """Return the share of one epoch, of `total` indexed records."""
+        rank = rank_in_turn(total, self.world_size, self.rank, epoch)
+        size = len(cut(total, self.world_size, rank, even=False))
+        group = self.group if epoch == self.epoch else None
+        return Leg(epoch, self.world_size, (Segment(rank, 0, size),) if size else (), group)
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """Some legs, and after them this rank's share of each epoch from `next_epoch` on."""
+    """Some legs and shares, and after them this rank's share of each epoch from `next_epoch` on."""
 
-    legs: tuple[Leg, ...]
+    legs: tuple[Leg | Shares, ...]
     next_epoch: int
 
     @property
     def epoch(self) -> int:
         return self.legs[0].epoch if self.legs else self.next_epoch
 
-    def dealt(self, dealer: Dealer, next_epoch: int) -> "Backlog":
-        """Return the same records, with those of the epochs before `next_epoch` spelled out as legs."""
-        legs = map(dealer.leg, range(self.next_epoch, next_epoch))
-        return Backlog((*self.legs, *legs), max(self.next_epoch, next_epoch))
+    @property
+    def front(self) -> Leg:
+        assert isinstance(self.legs[0], Leg)
+        return self.legs[0]
+
+    @property
+    def numbers(self) -> list[int]:
+        """As for a `Position`, in the shares of a stream without an index."""
+        first = self.legs[0]
+        assert isinstance(first, Shares)
+        return [*first.start.numbers, first.rank, first.world_size]
+
+    @property
+    def checksums(self) -> tuple[int | None, ...]:
+        return self.legs[0].start.checksums if self.legs and isinstance(self.legs[0], Shares) else ()
+
+    def with_front(self, total: int, rank: int, world_size: int) -> "Backlog":
+        """Return the same indexed records, with the first of them spelled out as a `Leg`."""
+        own = Shares(Position(self.next_epoch), self.next_epoch + 1, rank, world_size)
+        first, rest = self.legs[0] if self.legs else own, self.legs[1:]
+        if isinstance(first, Leg):
+            return self
+        later = first.between(first.epoch + 1, first.end)
+        return Backlog((first.leg(first.epoch, total), *later, *rest), max(self.next_epoch, first.end))
 
     def after(self, records: int) -> "Backlog":
-        """Return what is left after this many records of the first leg."""
-        rest = self.legs[0].part(records, self.legs[0].records)
+        """Return what is left after this many records of the `front`."""
+        rest = self.front.part(records, self.front.records)
         return Backlog((rest, *self.legs[1:]) if rest.segments else self.legs[1:], self.next_epoch)
 
+    def opening(self, group: OpenGroup | None) -> "Backlog":
+        """Return the same records, which start with `group`."""
+        first = [leg._replace(group=group) for leg in self.legs[:1]]
+        return Backlog((*first, *self.legs[1:]), self.next_epoch)
 
-def redeal(
-    ranks: Sequence[tuple[Backlog, OpenGroup | None]], total: int, rank: int, world_size: int
-) -> Backlog:
-    """Return a new rank's backlog, from each old rank's and the group that was open at its start.
-
-    Open groups are dealt whole, since their rows' order depends on all of their records. The other
-    records of each epoch are joined, in the old ranks' order, and cut anew.
-    """
-    next_epoch = max(old.next_epoch + bool(group and not old.legs) for old, group in ranks)
-    groups, unread = [], []
-    for number, (old, group) in enumerate(ranks):
-        for leg in old.dealt(Dealer(total, number, len(ranks)), next_epoch).legs:
-            if group := group or leg.group:
-                groups.append(leg.part(0, group.records)._replace(group=group))
-            unread.append(leg.part(group.records if group else 0, leg.records))
-            group = None
-    mine = [*groups[rank::world_size], *_cut_anew(unread, rank, world_size)]
-    return Backlog(tuple(sorted(mine, key=attrgetter("epoch"))), next_epoch)
+    def ending_at(self, end: int) -> "Backlog":
+        """Return the same records, with those of the epochs before `end` first, for a run that ends there."""
+        parts: list[Leg | Shares] = []
+        for leg in self.legs:
+            parts += (leg,) if isinstance(leg, Leg) else (*leg.between(0, end), *leg.between(end, leg.end))
+        return Backlog(tuple(sorted(parts, key=lambda leg: leg.epoch >= end)), self.next_epoch)
 
 
-def _cut_anew(legs: list[Leg], rank: int, world_size: int) -> Iterator[Leg]:
-    for epoch, found in groupby(sorted(legs, key=attrgetter("epoch")), attrgetter("epoch")):
-        parts = list(found)
-        joined = Leg(epoch, parts[0].world_size, tuple(item for leg in parts for item in leg.segments))
-        total = joined.records
-        if share := cut(total, world_size, rank_in_turn(total, world_size, rank, epoch), even=False):
-            yield joined.part(share.start, share.stop)
+RecordPosition: TypeAlias = Position | Backlog

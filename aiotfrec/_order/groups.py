@@ -1,31 +1,51 @@
 """Where a group of rows closes, and the seeds of a row stream. docs/rows.md describes the order."""
 
 import hashlib
+import math
 from typing import NamedTuple
 
+import numpy as np
+
+from .._ragged import splits_of
 from .blocks import Ints
 from .hashing import key
+from .mixing import Sizes
+
+ROW_BYTES = 24  # that a row counts beside its values: its split, its place in the order, and so on
+CARRIED_ROWS = 8  # In an endless stream, a group that cannot fill so many packed rows outlasts its epoch.
+_ROWS_PER_RECORD = 8  # So a group of 8,192 rows needs 1,024 records, however many rows each gives.
 
 
 class GroupSize(NamedTuple):
-    """What a group holds, or the amount at which it closes."""
+    """What a group holds; or the size at which it closes: at `bytes`, or at both `rows` and `records`."""
 
     rows: int
-    value_bytes: float
+    records: int  # that gave a row
+    bytes: float
 
 
-def records_that_close(room: GroupSize, rows_before: Ints, bytes_before: Ints, first: int) -> int | None:
-    """Return the end of the records, from `first` on, that use up a group's `room`; None if all leave some.
+def closing_size(sizes: Sizes, by_rows_alone: bool) -> GroupSize:
+    if by_rows_alone:
+        return GroupSize(sizes.rows, 0, math.inf)
+    return GroupSize(sizes.rows, sizes.rows // _ROWS_PER_RECORD, sizes.window_bytes)
 
-    Both arrays are running totals for each record, and start at 0.
-    """
 
-    def end_of(before: Ints, amount: float) -> int:
-        # In Python's numbers, since a limit may be infinite, or beyond int64.
-        return int(before.searchsorted(min(before.item(first) + amount, before.item(-1) + 1)))
+def running_sizes(rows_before: Ints, value_bytes_before: Ints) -> Ints:
+    """Return the fields of a `GroupSize` as running totals, for each record and from 0."""
+    return np.stack(
+        [rows_before, splits_of(np.diff(rows_before) > 0), value_bytes_before + ROW_BYTES * rows_before]
+    )
 
-    end = min(end_of(rows_before, room.rows), end_of(bytes_before, room.value_bytes))
-    return end if end < len(rows_before) else None
+
+def records_that_close(size: GroupSize, limit: GroupSize, totals: Ints, first: int) -> int | None:
+    """Return the end of the records, from `first` on, that bring a group to `limit`; None if all do not."""
+    # In Python's numbers, since a limit may be infinite, or beyond int64.
+    by_rows, by_records, by_bytes = (
+        int(before.searchsorted(min(before.item(first) + most - held, before.item(-1) + 1)))
+        for before, most, held in zip(totals, limit, size, strict=True)
+    )
+    end = min(max(by_rows, by_records), by_bytes)
+    return end if end < totals.shape[1] else None
 
 
 def source_seed(seed: int, name: str | None) -> int:

@@ -3,6 +3,7 @@
 A source's *lag* is its share of the rows so far, less the rows that it has given. Each row goes to the
 source that would be the first to lag by a whole row, among those that lag at all (earliest deadline first).
 That keeps every lag between -1 and 1, and so, counted from wherever a rank enters, within 2 rows.
+When the weights change, the lags stay, or a rare source would never get its turn while they keep changing.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from .hashing import key
 
 GROUP_ROWS = 8192
 _WEIGHT_UNITS = 1 << 56  # Weights become integers, so that every machine makes the same choices.
+_MOST_LAG = 64  # rows, in a state. In those units, twice as many would overflow.
 _LEAST_WINDOW_BYTES, _LEAST_INTERLEAVE, _LEAST_ROWS = 2 * MIB, 2, 1024
 _RARE_PERIOD = 8  # rows. A source that comes more often is in most batches anyway.
 _PHASES = 1 << 32  # in a source's period
@@ -50,18 +52,34 @@ def sizes_for(share: Fraction, shuffle: Shuffle) -> Sizes:
 
 
 class MixSchedule:
-    """The choices that follow once each source has given `counts` rows. All weights are positive."""
+    """The choices that come next. For each source it gets a positive weight, the rows that it has given
+    under these weights, and its lag before those, in rows; or None, to enter where this rank does.
+    """
 
-    def __init__(self, weights: Sequence[float], counts: Sequence[int], rank: int, world_size: int) -> None:
+    def __init__(
+        self, sources: Sequence[tuple[float, int, float | None]], rank: int, world_size: int
+    ) -> None:
+        weights, counts, owed = zip(*sources, strict=True)
         units = [max(round(share * _WEIGHT_UNITS), 1) for share in shares_of(weights)]
         total, rows = sum(units), sum(counts)
-        entry = _lags_at(units, rank and rank * _stride(units, world_size))
+        entry = _lags_at(units, rank * _stride(units, world_size) if rank and None in owed else 0)
+        entry = [
+            new if old is None else round(Fraction(old) * total) for new, old in zip(entry, owed, strict=True)
+        ]
+        # The lags of the sources that came or went are not made up for. All share that, by weight.
+        surplus = sum(entry)
+        entry = [lag - surplus * unit // total for lag, unit in zip(entry, units, strict=True)]
+        entry[units.index(max(units))] -= sum(entry)
         lags = [
             lag + unit * rows - total * given for lag, unit, given in zip(entry, units, counts, strict=True)
         ]
-        if any(abs(lag) > total for lag in lags):
+        if any(abs(lag) > min(len(lags) + 1, _MOST_LAG) * total for lag in lags):
             raise ValueError("the state is damaged: its sources' rows do not fit their weights")
         self._units, self._lags = np.array(units, np.int64), np.array(lags, np.int64)
+
+    def owed(self) -> list[float]:
+        """Return each source's lag, in rows."""
+        return [lag / int(self._units.sum()) for lag in self._lags.tolist()]
 
     def next(self, rows: int) -> NDArray[np.int64]:
         """Return the source of each of the next rows."""

@@ -25,15 +25,20 @@ class Packing(NamedTuple):
     splits: Ints
 
 
-def plan_packing(lengths: Ints, widths: Ints, pack: Pack, order: Ints, seed: int | None) -> Packing:
+def plan_packing(
+    lengths: Ints, widths: Ints, pack: Pack, order: Ints, seed: int | None, as_in_version_2: bool = False
+) -> Packing:
     """Pack rows of `lengths[column, row]`, taken in `order`. With a `seed`, permute the packed rows.
+
+    Groups that were open in states of version 2 are permuted only after best fit, and are otherwise
+    left as they were packed.
 
     A row that is too long is truncated, unless it is to be split.
     """
     rows = order[lengths.max(axis=0)[order] > 0]
     lengths, width = lengths[:, rows], int(widths[0])
     if pack.concatenate:
-        return _concatenated(rows, lengths, width)
+        return _concatenated(rows, lengths, width, None if as_in_version_2 else seed)
     if pack.overflow == "split":
         pieces = -(-lengths[0] // width)
         offsets = (np.arange(pieces.sum()) - np.repeat(splits_of(pieces)[:-1], pieces)) * width
@@ -49,15 +54,29 @@ def plan_packing(lengths: Ints, widths: Ints, pack: Pack, order: Ints, seed: int
     sizes = np.ascontiguousarray(lengths[columns][:, longest_first].T)
     fit = kernels.best_fit if backend == "native" else best_fit
     count = fit(sizes, widths[columns], min(pack.max_segments or len(rows), len(rows)), bins)
-    if seed is not None:
-        bins = permutation(count, seed)[bins]
-    chosen = longest_first[np.argsort(bins, kind="stable")]
-    return Packing(
-        rows[chosen], offsets[chosen], lengths[:, chosen], splits_of(np.bincount(bins, minlength=count))
-    )
+    if seed is None and as_in_version_2:
+        places, counts = np.argsort(bins, kind="stable"), np.bincount(bins, minlength=count)
+    else:
+        places, counts = arranged(longest_first, bins, count, seed)
+    chosen = longest_first[places]
+    return Packing(rows[chosen], offsets[chosen], lengths[:, chosen], splits_of(counts))
 
 
-def _concatenated(rows: Ints, lengths: Ints, width: int) -> Packing:
+def arranged(items: Ints, bins: Ints, count: int, seed: int | None) -> tuple[Ints, Ints]:
+    """Put `count` bins in order. Return places in `items`, bin after bin, and how many each bin has.
+
+    With a `seed` the bins are permuted. Without one, they and their items come by their first items' numbers.
+    """
+    if seed is None:
+        firsts = np.full(count, len(items))
+        np.minimum.at(firsts, bins, items)
+        bins = np.argsort(np.argsort(firsts))[bins]
+        return np.lexsort([items, bins]), np.bincount(bins, minlength=count)
+    bins = permutation(count, seed)[bins]
+    return np.argsort(bins, kind="stable"), np.bincount(bins, minlength=count)
+
+
+def _concatenated(rows: Ints, lengths: Ints, width: int, seed: int | None) -> Packing:
     """Lay the rows end to end, and cut a segment wherever a row or a packed row begins."""
     row_starts = splits_of(lengths[0])
     total = int(row_starts[-1])
@@ -65,8 +84,9 @@ def _concatenated(rows: Ints, lengths: Ints, width: int) -> Packing:
     starts = np.union1d(row_starts[:-1], cuts)
     owners = row_starts.searchsorted(starts, "right") - 1
     sizes = np.tile(np.diff(starts, append=total), (len(lengths), 1))
+    chosen, counts = arranged(np.arange(len(starts)), starts // width, len(cuts), seed)
     return Packing(
-        rows[owners], starts - row_starts[owners], sizes, np.append(starts.searchsorted(cuts), len(starts))
+        rows[owners][chosen], (starts - row_starts[owners])[chosen], sizes[:, chosen], splits_of(counts)
     )
 
 

@@ -1,26 +1,27 @@
-"""A row stream's position, and its saved form. docs/rows.md gives the format."""
+"""The state of a row stream."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from .backlog import Backlog, Leg, OpenGroup, redeal
-from .mixing import Sizes
-from .shares import Segment
-from .state import (
-    Position,
+from .backlog import Backlog, OpenGroup, RecordPosition
+from .migration import VERSION
+from .mixing import MixSchedule, Sizes
+from .redeal import redeal_files, redeal_records
+from .saved import (
     as_json,
     check_order,
-    check_version,
-    is_row_state,
     load_fingerprint,
+    load_group,
+    load_order,
     load_position,
+    load_world_size,
     natural,
     optional,
-    position_dict,
     reading_state,
 )
+from .state import common_state
 from .subset import Subset
 
 LONE_SOURCE = ""  # the name of the source of a stream that is no mix
@@ -29,11 +30,11 @@ LONE_SOURCE = ""  # the name of the source of a stream that is no mix
 class RowPosition(NamedTuple):
     """What comes next from one source: the records from its open group's start on, and that group."""
 
-    records: Position | Backlog  # a `Backlog` if the source is indexed
+    records: RecordPosition  # a `Backlog` if the source is indexed, or has inherited shares
     group: OpenGroup | None = None
 
     @classmethod
-    def at(cls, records: Position | Backlog) -> "RowPosition":
+    def at(cls, records: RecordPosition) -> "RowPosition":
         """Return the start of some records, which may be a group that another rank had begun."""
         return cls(records, records.legs[0].group if isinstance(records, Backlog) and records.legs else None)
 
@@ -49,12 +50,20 @@ class SourceState:
     epoch: int | None = None  # of its last row
     rows: int = 0  # that it has given this rank
     since: int = 0  # `rows` when the weights last changed
+    owed: float | None = None  # the rows by which it lagged its share then; None if it had no share yet
     files: dict[str, Any] | None = None  # their fingerprint, once they have been listed
     records: int | None = None  # if indexed
 
     @property
     def current_epoch(self) -> int:
         return self.position.records.epoch if self.epoch is None else self.epoch
+
+    def with_index(self, indexed: bool | str) -> "SourceState":
+        """Return it with the choice made. Until then, it is at the start of an epoch."""
+        records, position = self.position.records, self.position
+        if indexed and not isinstance(records, Backlog):
+            position = RowPosition(Backlog((), records.epoch))
+        return replace(self, order=self.order | {"indexed": indexed}, position=position)
 
 
 MixPosition: TypeAlias = dict[str, SourceState]
@@ -64,22 +73,34 @@ def lowest_epoch(sources: MixPosition) -> int:
     return min(source.current_epoch for source in sources.values() if source.weight)
 
 
-def reweighted(sources: MixPosition, weights: Mapping[str, float]) -> MixPosition:
-    """Return the sources under new weights, whose shares count from here."""
+def schedule_of(sources: MixPosition, rank: int, world_size: int) -> MixSchedule:
+    """Return the choices that come next among the sources that have a weight."""
+    active = [(each.weight, each.rows - each.since, each.owed) for each in sources.values() if each.weight]
+    return MixSchedule(active, rank, world_size)
+
+
+def reweighted(sources: MixPosition, weights: Mapping[str, float], rank: int, world_size: int) -> MixPosition:
+    """Return the sources under new weights, whose shares count from here. Each keeps what it is owed."""
+    active = [name for name, source in sources.items() if source.weight]
+    owed = dict(zip(active, schedule_of(sources, rank, world_size).owed(), strict=True)) if active else {}
     return {
-        name: replace(source, weight=weights.get(name, 0), since=source.rows)
+        name: replace(
+            source, weight=weights.get(name, 0), since=source.rows, owed=owed.get(name, source.owed)
+        )
         for name, source in sources.items()
     }
 
 
 @dataclass(frozen=True)
 class RowState:
-    """The position of one rank of a row stream."""
+    """The position of one rank of a row stream. Ranks that go `by_turns` all have that of rank 0 of 1."""
 
     position: MixPosition
     order: dict[str, Any]  # the stream's options that decide the order
     rank: int
     world_size: int
+    by_turns: bool
+    first_epoch: int | None = None  # of the run; unknown in the states of older releases
     epoch: int | None = None  # of the last batch received
     step: int | None = None
 
@@ -88,86 +109,75 @@ class RowState:
         return 0 if self.step is None else self.step + 1
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {"version": 2, **vars(self)}
-        saved["sources"] = {name: _source_dict(source) for name, source in self.position.items()}
-        del saved["position"]
+        saved = {"version": VERSION, **vars(self)}
+        saved["sources"] = {
+            name: vars(source) | {"position": source.position.records, "group": source.position.group}
+            for name, source in saved.pop("position").items()
+        }
         return as_json(saved)  # type: ignore[no-any-return]
-
-
-def _source_dict(source: SourceState) -> dict[str, Any]:
-    records, group = source.position
-    position = vars(records) if isinstance(records, Backlog) else position_dict(records)
-    return vars(source) | {"position": position, "group": group}
 
 
 def load_row_state(saved: Any) -> RowState:
     """Check the form of what a row stream's `state_dict()` once returned."""
-    check_version(saved)
-    if not is_row_state(saved):
-        raise ValueError(
-            "the state is for a stream without filter, flat_map, pack or Mix, but this one has one"
-        )
-    with reading_state():
+    with reading_state(saved, of_rows=True) as fields:
+        if not isinstance(fields["by_turns"], bool):
+            raise ValueError(f"by_turns is {fields['by_turns']!r}")
         return RowState(
-            {name: _load_source(source) for name, source in saved["sources"].items()},
-            as_json(dict(saved["order"])),
-            natural(saved["rank"]),
-            natural(saved["world_size"], 1),
-            optional(saved["epoch"]),
-            optional(saved["step"]),
+            {name: _load_source(source) for name, source in sorted(fields["sources"].items())},
+            load_order(fields["order"]),
+            natural(fields["rank"]),
+            load_world_size(fields["world_size"]),
+            fields["by_turns"],
+            *(optional(fields[name]) for name in ("first_epoch", "epoch", "step")),
         )
 
 
 def _load_source(saved: Mapping[str, Any]) -> SourceState:
-    load = _load_backlog if saved["order"]["indexed"] else load_position
+    order = load_order(
+        {name: saved["order"][name] for name in ("indexed", "subset", "filter", "map", "flat_map")}
+    )
     source = SourceState(
-        {name: as_json(saved["order"][name]) for name in ("indexed", "subset", "filter", "flat_map")},
+        order,
         Sizes(*(natural(size, 1) for size in saved["sizes"])),
-        RowPosition(load(saved["position"]), _load_group(saved["group"])),
+        RowPosition(
+            load_position(saved["position"], order["indexed"], of_rows=True), load_group(saved["group"])
+        ),
         float(saved["weight"]),
         optional(saved["epoch"]),
         natural(saved["rows"]),
         natural(saved["since"]),
+        None if saved["owed"] is None else float(saved["owed"]),
         load_fingerprint(saved["files"]),
         optional(saved["records"]),
     )
-    if not (0 <= source.weight < math.inf and source.since <= source.rows):
+    if not (
+        0 <= source.weight < math.inf and source.since <= source.rows and math.isfinite(source.owed or 0)
+    ):
         raise ValueError(f"a source has weight {source.weight}, and {source.rows} rows since {source.since}")
     return source
 
 
-def _load_group(numbers: Sequence[int] | None) -> OpenGroup | None:
-    group = None if numbers is None else OpenGroup(*(natural(number, 1) for number in numbers))
-    if group and group.consumed >= group.packed_rows:
-        raise ValueError(f"{group} has no row left")
-    return group
-
-
-def _load_backlog(saved: Mapping[str, Any]) -> Backlog:
-    def leg(epoch: int, world_size: int, segments: Sequence[Sequence[int]], group: Any) -> Leg:
-        parts = tuple(Segment(*map(natural, segment)) for segment in segments)
-        if any(rank >= world_size or start >= stop for rank, start, stop in parts):
-            raise ValueError(f"{segments} are no segments of {world_size} ranks")
-        return Leg(natural(epoch), natural(world_size, 1), parts, _load_group(group))
-
-    backlog = Backlog(tuple(leg(*fields) for fields in saved["legs"]), natural(saved["next_epoch"]))
-    epochs = [*(leg.epoch for leg in backlog.legs), backlog.next_epoch - 1]
-    if epochs != sorted(epochs):
-        raise ValueError("the legs are not in the order of their epochs")
-    return backlog
-
-
-def state_of_rank(saved: Any, rank: int, world_size: int) -> RowState:
+def state_of_rank(saved: Any, rank: int, world_size: int, by_turns: bool) -> RowState:
     """Return a rank's start, from its own state or from a list of the states of all ranks."""
-    if not isinstance(saved, list | tuple):
-        state = load_row_state(saved)
-        if (state.rank, state.world_size) != (rank, world_size):
+    is_list = isinstance(saved, list | tuple)
+    states = list(map(load_row_state, saved if is_list else [saved]))
+    # On one rank, the two ways are the same.
+    if any(s.by_turns != by_turns and world_size > 1 and (s.by_turns or s.world_size > 1) for s in states):
+        ways = [
+            "each rank reads its share",
+            "ranks take turns (pad_remainder, with neither steps nor even=False)",
+        ]
+        raise ValueError(f"the state is for a run in which {ways[not by_turns]}, but here {ways[by_turns]}")
+    if states and (by_turns or states[0].by_turns):
+        return replace(common_state(states, rank, world_size), by_turns=by_turns)
+    if not is_list:
+        if (states[0].rank, states[0].world_size) != (rank, world_size):
             raise ValueError(
-                f"the state is for rank {state.rank} of {state.world_size}, but this is rank {rank} of "
-                f"{world_size}; to resume a row stream elsewhere, pass the states of all ranks, as a list"
+                f"the state is for rank {states[0].rank} of {states[0].world_size}, but this is rank {rank} "
+                f"of {world_size}; to resume a row stream elsewhere, pass the states of all ranks, as a list"
             )
-        return state
-    states = sorted(map(load_row_state, saved), key=lambda state: state.rank)
+        return states[0]
+    states.sort(key=lambda state: state.rank)
     places = [(state.rank, state.world_size) for state in states]
     if not states or places != [(number, len(states)) for number in range(len(states))]:
         raise ValueError(
@@ -191,21 +201,18 @@ def state_of_rank(saved: Any, rank: int, world_size: int) -> RowState:
 def _redealt(ranks: list[SourceState], rank: int, world_size: int) -> SourceState:
     # A rank that was saved before its first batch has not yet seen the files.
     known = next((source for source in ranks if source.files), ranks[0])
-    backlogs = []
-    for source in ranks:
-        if (source.order, source.sizes, source.files or known.files) != (
-            known.order,
-            known.sizes,
-            known.files,
-        ):
-            raise ValueError("the states in the list are not of one run: their files or options differ")
-        if not isinstance(source.position.records, Backlog):
-            raise ValueError(
-                f"the states are for a world size of {len(ranks)}, not {world_size}; "
-                "only an indexed stream can resume on another world size"
-            )
-        backlogs.append((source.position.records, source.position.group))
-    numbers = known.order["subset"] or []
-    subset = Subset(known.records or 0, [slice(*numbers[at : at + 3]) for at in range(0, len(numbers), 3)])
-    position = RowPosition.at(redeal(backlogs, len(subset), rank, world_size))
-    return replace(known, position=position, weight=0, epoch=None, rows=0, since=0)
+    if any(
+        (s.order, s.sizes, s.files or known.files) != (known.order, known.sizes, known.files) for s in ranks
+    ):
+        raise ValueError("the states in the list are not of one run: their files or options differ")
+    positions = [source.position for source in ranks]
+    records: RecordPosition
+    if known.order["indexed"]:
+        numbers = known.order["subset"] or []
+        subset = Subset(
+            known.records or 0, [slice(*numbers[at : at + 3]) for at in range(0, len(numbers), 3)]
+        )
+        records = redeal_records(positions, len(subset), rank, world_size)
+    else:
+        records = redeal_files(positions, rank, world_size)
+    return replace(known, position=RowPosition.at(records), weight=0, epoch=None, rows=0, since=0, owed=None)

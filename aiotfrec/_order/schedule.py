@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from .position import Position
 from .shares import History, Remainder, Segment, continued, cut
-from .state import Position
 
 
 @dataclass(frozen=True)

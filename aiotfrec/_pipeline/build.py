@@ -1,9 +1,10 @@
 """The pipeline of one stream, on one screen.
 
-    read ─▶ order ─▶ decode ─▶ skip ─▶ [rows ─▶ groups] ─▶ [mix] ─▶ batch ─▶ pad ─▶ transform ─▶ caller
-    └───────────────── once for each source ──────────┘
+    read ─▶ order ─▶ decode ─▶ skip ─▶ [rows ─▶ groups]           once for each source
+    ─▶ [mix] ─▶ batch ─▶ [ranks] ─▶ pad ─▶ transform ─▶ caller
 
-Only a row stream has the stages in brackets. `rows` runs filter and flat_map; `groups` permutes and packs.
+Only a row stream has the stages in brackets. `rows` runs filter, map and flat_map; `groups` permutes, packs
+or buckets; `ranks` evens out an evaluation.
 Each stage is a task of `io.tasks`. When the pipeline returns or is cancelled, all are cancelled with it.
 """
 
@@ -16,15 +17,17 @@ from .._io.context import IOContext
 from .._io.metrics import Metrics
 from .._order.mixing import shares_of
 from .._order.row_state import RowState
-from .._rows.columns import batches_of
+from .._rows.columns import Columns, PadValues
 from .._spec.stream_spec import StreamSpec
 from .._tasks.channel import Channel
+from .._tasks.coordinator import Coordinator
 from .decode.origin import OriginCutter, add_origins
 from .decode.skip import end_epoch_before_error, raise_failures, skip_failures
 from .decode.tasks import collect_decodes, submit_decodes
 from .finish.batch import cut_batches
 from .finish.pad import pad_batches
-from .finish.row_batch import cut_row_batches
+from .finish.ranks import refuse_rows_left, take_turns
+from .finish.row_batch import blank_of, cut_row_batches, unwrap_batches
 from .finish.transform import Transform, collect_transforms, submit_transforms
 from .items import BatchGroup, Decoded, Raw, Rows
 from .output import OutputQueue, deliver
@@ -40,8 +43,8 @@ from .rows.stages import RowPool, collect_rows, submit_rows
 A = TypeVar("A")
 B = TypeVar("B")
 P = ParamSpec("P")
-# The contexts of the sources, the batches, and a function that makes a batch of no rows.
-_Batches: TypeAlias = tuple[list[IOContext], Channel[BatchGroup], Callable[[], Awaitable[Any]]]
+# The contexts of the sources, the batches, and how to find out what makes a batch of no rows.
+_Batches: TypeAlias = tuple[list[IOContext], Channel[BatchGroup], Callable[[], Awaitable[Callable[[], Any]]]]
 
 _RAW_QUEUE_ITEMS = 64  # Enough for small files to fill a decode task. `Memory.records` bounds the bytes.
 
@@ -51,7 +54,7 @@ async def run_stream(
 ) -> None:
     """Plan the sources, start the stages, and hand their batches to `output`."""
     if isinstance(spec.start, RowState):
-        plans, state = await plan_rows(io, spec, spec.start)
+        plans, state = await plan_rows(io, spec.as_one_rank() if spec.by_turns else spec, spec.start)
         output.begin(state)
         sources, batches, blank = _row_batches(io, spec, plans, state)
     else:
@@ -74,20 +77,35 @@ def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
     if spec.origin:
         columns = _start(io, add_origins, columns, plan.files)
     batches = _start(io, cut_batches, columns, io, spec, cutter, spec.start.batches)
-    return [io], batches, partial(io.workers.decode.submit, cutter.blank)
+
+    async def blank() -> Callable[[], Any]:
+        return cutter.blank
+
+    return [io], batches, blank
 
 
 def _row_batches(io: IOContext, spec: StreamSpec, plans: dict[str, SourcePlan], state: RowState) -> _Batches:
     """... ─▶ mix ─▶ batch. The sources share the threads, and divide the memory by weight."""
     weights = {name: source.weight for name, source in state.position.items() if source.weight}
-    parts, rows = [], {}
+    parts, feeds, shared = [], {}, SharedColumns()
     for name, share in zip(weights, shares_of(list(weights.values())), strict=True):
         plan = plans[name]
         window_bytes = plan.shuffle.window_bytes if plan.shuffle else 0
         parts.append(io.with_storage(plan.source.files).share(float(share), window_bytes))
-        rows[name] = _rows(parts[-1], plan)
-    mixed = _start(io, mix_rows, rows, io, spec, state.position)
-    return parts, _start(io, cut_row_batches, mixed, io, spec, state.batches), partial(_blank_rows, io, plans)
+        feeds[name] = Feed(_rows(parts[-1], plan), plan, shared, partial(_has_a_row, io, plan))
+    mixed = _start(
+        io, mix_rows, feeds, io, spec.as_one_rank() if spec.by_turns else spec, state.position, shared
+    )
+    steps = spec.steps + spec.gives_every_row if spec.steps is not None else None  # One more shows rows left.
+    if spec.bucket:
+        batches = _start(io, unwrap_batches, mixed, spec, state.batches, steps)
+    else:
+        batches = _start(io, cut_row_batches, mixed, io, spec, state.batches, steps)
+    if spec.by_turns:
+        batches = _start(io, take_turns, batches, spec.rank, spec.world_size, state.batches)
+    elif spec.gives_every_row and spec.steps is not None:
+        batches = _start(io, refuse_rows_left, batches, spec.steps)
+    return parts, batches, partial(_blank_rows, io, plans)
 
 
 def _decoded(io: IOContext, plan: SourcePlan, batch_size: int | None, identify: bool) -> Channel[Decoded]:
@@ -109,8 +127,8 @@ def _rows(io: IOContext, plan: SourcePlan) -> Channel[Rows]:
     making = _start(io, submit_rows, _decoded(io, plan, None, identify=True), pool)
     rows = _start(io, collect_rows, making, io, pool)
     if plan.group_size:
-        groups = _start(io, gather_groups, rows, io, plan.group_size, plan.start)
-        draining = _start(io, drain_groups, groups, io, plan.spec, plan.seed)
+        groups = _start(io, gather_groups, rows, io, plan)
+        draining = _start(io, drain_groups, groups, io, plan)
         rows = _start(io, collect_drained, draining, io)
     return rows
 
@@ -129,17 +147,27 @@ def _gauges(io: IOContext, sources: list[IOContext], output: OutputQueue) -> dic
     }
 
 
-async def _blank_rows(io: IOContext, plans: dict[str, SourcePlan]) -> Any:
-    """Return a batch of no rows, for a rank that got none, with the columns of the first row of all."""
-    for name, plan in plans.items():
-        part = io.with_storage(plan.source.files).share(0, 0, Metrics())
-        feed = Feed(_rows(part, plan.from_the_start()), plan.spec, name, shared := SharedColumns())
-        await feed.fill(1)
-        if feed.ready:
-            return batches_of(feed.take(1)[0][0], shared.pads, [slice(0, 0)])[0]
-        if feed.error:
-            raise feed.error
+async def _blank_rows(io: IOContext, plans: dict[str, SourcePlan]) -> Callable[[], Any]:
+    """Return what makes a batch of no rows, for a rank that got none, from the first row of all."""
+    for plan in plans.values():
+        if first := await _first_row(io, plan):
+            return blank_of(*first, plan.spec)
     raise ValueError("no record gives a row, so pad_remainder cannot know the columns of its masked batches")
+
+
+async def _has_a_row(io: IOContext, plan: SourcePlan) -> bool:
+    return await _first_row(io, plan) is not None
+
+
+async def _first_row(io: IOContext, plan: SourcePlan) -> tuple[Columns, PadValues] | None:
+    """Read a source from its start, with stages of their own, until it gives a row."""
+    part, plan = io.with_storage(plan.source.files).share(0, 0, Metrics()), plan.from_the_start()
+    async with Coordinator() as part.tasks:
+        feed = Feed(_rows(part, plan), plan, shared := SharedColumns(), None)
+        await feed.fill(1)
+    if feed.error and not feed.ready:
+        raise feed.error
+    return (feed.take(1)[0][0], shared.pads) if feed.ready else None
 
 
 def _start(

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from .._errors import DecodeError
 from .._format.framing.records import RecordRefs
+from .._order.backlog import RecordPosition
 from .._order.blocks import Ints
 from .._order.row_state import RowPosition
 from .._rows.columns import Columns, PadValues
 from .._tasks.limiter import Lease
-from .positions import Numbering, PositionMap, Progress, RecordPosition
+from .positions import Numbering, PositionMap, Progress
 
 Leases: TypeAlias = tuple[Lease, ...]
 
@@ -95,6 +96,7 @@ class RowBatch:
     position_after: Callable[[int], RowPosition]  # that many of the rows. It must hold none of their values.
     leases: Leases = ()
     by_record: RecordRows | None = None  # until the rows are grouped
+    empty_rows: int = 0  # of a group that `pack` has made nothing of
 
 
 @dataclass(slots=True)

@@ -13,13 +13,17 @@ from .._dataset.sample import inferred_decoder
 from .._errors import TFRecordError
 from .._format.decode.decoder import AnyDecoder
 from .._io.context import IOContext, list_files
+from .._io.decompress import with_compression
 from .._io.records import check_count
 from .._options import Shuffle
 from .._order.backlog import Backlog
 from .._order.blocks import BlockTable
-from .._order.groups import GroupSize, source_seed
+from .._order.fingerprint import check_files, check_samples, fingerprint, sample_digests
+from .._order.groups import GroupSize, closing_size, source_seed
+from .._order.position import Position
 from .._order.row_state import LONE_SOURCE, RowPosition, RowState, SourceState
-from .._order.state import Position, State, check_files, fingerprint
+from .._order.saved import AUTO
+from .._order.state import State
 from .._spec.source_spec import SourceSpec
 from .._spec.stream_spec import StreamSpec
 from .._storage.files import File
@@ -48,7 +52,7 @@ class SourcePlan:
         """Return a plan that gives the source's first row as soon as it can, whichever rank owns that."""
         epoch = self.spec.first_epoch
         start = RowPosition(Backlog((), epoch) if self.table else Position(epoch))
-        group_size = self.group_size and GroupSize(1, math.inf)
+        group_size = self.group_size and GroupSize(1, 0, math.inf)
         return replace(self, spec=self.spec.undivided(), shuffle=None, start=start, group_size=group_size)
 
 
@@ -57,7 +61,7 @@ async def plan_records(
 ) -> SourcePlan:
     """Plan a plain stream. `planned` gets the state that is bound to the files, before any inference."""
     source = spec.source
-    files, table, state = await _find(io, spec, source, state)
+    files, table, state = await _find(io, spec, source, spec.shuffle, state)
     planned(state)
     decoder = source.decoder or await inferred_decoder(io, files, source.files.skip)
     return SourcePlan(
@@ -73,16 +77,15 @@ async def plan_rows(
 
     async def plan(name: str) -> SourcePlan:
         source, sizes = spec.sources[name], saved[name].sizes
-        with naming_source(source):
-            own_io = io.with_storage(source.files)
-            files, table, saved[name] = await _find(own_io, spec, source, saved[name])
-            decoder = source.decoder or await inferred_decoder(own_io, files, source.files.skip)
         seed = source_seed(spec.seed, name if spec.is_mix else None)
         shuffle = spec.shuffle and replace(
             spec.shuffle, seed=seed, window_bytes=sizes.window_bytes, interleave=sizes.interleave
         )
-        size = GroupSize(sizes.rows, math.inf if shuffle and shuffle.rows else sizes.window_bytes)
-        group_size = size if spec.has_groups(source) else None
+        with naming_source(source):
+            own_io = io.with_storage(source.files)
+            files, table, saved[name] = await _find(own_io, spec, source, shuffle, saved[name])
+            decoder = source.decoder or await inferred_decoder(own_io, files, source.files.skip)
+        group_size = closing_size(sizes, bool(shuffle and shuffle.rows)) if spec.has_groups(source) else None
         return SourcePlan(
             spec, source, files, table, decoder, seed, shuffle, saved[name].position, group_size
         )
@@ -106,17 +109,20 @@ def naming_source(source: SourceSpec) -> Iterator[None]:
 
 
 async def _find(
-    io: IOContext, spec: StreamSpec, source: SourceSpec, saved: Saved
+    io: IOContext, spec: StreamSpec, source: SourceSpec, shuffle: Shuffle | None, saved: Saved
 ) -> tuple[list[File], BlockTable | None, Saved]:
     """List and index a source's files, and bind its state to them."""
     files = [replace(file, place=place) for place, file in enumerate(await list_files(io, source.files))]
-    names = [file.name for file in files]
+    names, skip = [file.name for file in files], source.files.skip
     found = fingerprint(names, [file.size for file in files])
     if saved.files:
         check_files(saved.files, found, names)
-    if not source.indexed:
+    if saved.order["indexed"] is None:
+        assert shuffle
+        saved = saved.with_index(await _too_few_to_mix(io, files, shuffle) and AUTO)
+    if not saved.order["indexed"]:
         return files, None, replace(saved, files=found)
-    table, files = await load_table(io, files, source.files.skip, spec.rank / spec.world_size)
+    table, files, samples = await load_table(io, files, skip, spec.rank / spec.world_size)
     if len(source.subset) > 1:  # Even `skip` must not let one split's slice reach into the next split.
         for file, count in zip(files, np.diff(table.firsts[table.file_starts]).tolist(), strict=True):
             check_count(file, count, skip=False)
@@ -125,4 +131,15 @@ async def _find(
             f"the state is for {saved.records} records, but the index has {table.records}; "
             "the files were changed, or damaged, without changing their sizes"
         )
+    found["samples"] = sample_digests(samples)
+    check_samples((saved.files or {}).get("samples", ()), found["samples"], names, skip)
     return files, table, replace(saved, files=found, records=table.records)
+
+
+async def _too_few_to_mix(io: IOContext, files: list[File], shuffle: Shuffle) -> bool:
+    """Say whether a shuffle needs the index, to draw from all over the files, and can afford it."""
+    if len(files) >= shuffle.interleave or sum(file.size for file in files) <= shuffle.window_bytes:
+        return False
+    if not all(file.backend.local and not file.mount for file in files):
+        return False
+    return all(file.compression == "none" for file in await with_compression(io, files))

@@ -5,19 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._format.framing.records import Chunk, paths_of
 from .._listing.names import listed
-from .._order.backlog import Backlog
+from .._order.backlog import RecordPosition
 from .._order.blocks import Ints
-from .._order.state import Position
 from .._ragged import splits_of
-
-RecordPosition: TypeAlias = Position | Backlog
 
 
 class Numbering:
@@ -119,9 +116,7 @@ class BatchPosition:
 
     @property
     def entropy(self) -> list[int]:
-        position = self.after()
-        assert isinstance(position, Position)
-        return position.numbers
+        return self.after().numbers
 
     def after(self) -> RecordPosition:
         return self.positions.after(self.stop)

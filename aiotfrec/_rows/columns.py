@@ -21,6 +21,10 @@ def name_of(path: Path) -> str:
     return "/".join(map(str, path))
 
 
+def with_suffix(path: Path, suffix: str) -> Path:
+    return (*path[:-1], f"{path[-1]}{suffix}")
+
+
 def flatten(batch: Any, path: Path = ()) -> Columns:
     if not isinstance(batch, Mapping):
         return {path: batch}

@@ -1,6 +1,7 @@
-"""Checking what the caller's `filter` and `flat_map` return, and turning it into columns."""
+"""Checking what the caller's `filter`, `map` and `flat_map` return, and turning it into columns."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,28 +23,28 @@ def kept_rows(mask: Any, rows: int) -> Ints:
     return array.nonzero()[0]
 
 
-def as_columns(result: Any) -> Columns:
-    """Return the rows that `flat_map` gave for one record; for none, no columns."""
+def as_columns(result: Any, function: str) -> Columns:
+    """Return the rows that `map` or `flat_map` gave; for none, no columns."""
     if result is None:
         return {}
     if not isinstance(result, Mapping):
-        raise MismatchError(f"flat_map must return a dict of columns or None, not a {type(result).__name__}")
-    columns = {path: _as_column(value, path) for path, value in flatten(result).items()}
+        raise MismatchError(f"{function} must return a dict of columns, not a {type(result).__name__}")
+    columns = {path: _as_column(value, path, function) for path, value in flatten(result).items()}
     lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
         found = {name_of(path): len(column) for path, column in columns.items()}
-        raise MismatchError(f"the columns from flat_map must have one length, but have {found}")
+        raise MismatchError(f"the columns from {function} must have one length, but have {found}")
     return columns if any(lengths) else {}
 
 
-def _as_column(value: Any, path: Any) -> Any:
+def _as_column(value: Any, path: Any, function: str) -> Any:
     if type(value) is np.ndarray and value.ndim and value.dtype.kind not in "SU":
         return value
     if isinstance(value, Ragged):
         if value.dtype.kind in "SU":  # Such a dtype changes with the longest string.
-            return unchecked_ragged(_as_column(value.values, path), value.row_splits)
+            return unchecked_ragged(_as_column(value.values, path, function), value.row_splits)
         return value
-    what = f"column {name_of(path)!r} from flat_map"
+    what = f"column {name_of(path)!r} from {function}"
     if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
         return _as_ragged(value, what)
     if not (array := _as_array(value, what)).ndim:
@@ -59,10 +60,14 @@ def _is_sequence(value: Any) -> bool:
 
 def _as_ragged(rows: Sequence[Any], what: str) -> Ragged:
     arrays = [_as_array(row, what) for row in rows]
-    if any(array.ndim != 1 for array in arrays):
+    # An empty list says nothing of the shape of its items.
+    shapes = {array.shape[1:] if array.ndim else None for array in arrays if array.shape != (0,)}
+    if len(shapes) > 1 or None in shapes:
         raise MismatchError(
-            f"{what} is a list, whose items must be 1-D arrays; for rows of one shape, return np.stack(rows)"
+            f"{what} is a list, whose items must be arrays that differ only in their first size"
         )
+    if shapes - {()}:
+        arrays = [array.reshape(0, *next(iter(shapes))) if array.shape == (0,) else array for array in arrays]  # type: ignore[misc]
     if len(dtypes := {array.dtype for array in arrays if len(array)}) > 1:
         raise MismatchError(f"{what} has rows of different dtypes: {', '.join(sorted(map(str, dtypes)))}")
     if len(arrays) == 1:
@@ -86,4 +91,18 @@ def _as_array(value: Any, what: str) -> Array:
         raise MismatchError(f"{what} is no array: {error}") from None
     if array.dtype.kind in "SU" and isinstance(value, list | tuple):
         raise MismatchError(f"{what} has both strings and other values")
+    if array.dtype.kind == "f" and isinstance(value, list | tuple | range) and _loses_integers(value, array):
+        raise MismatchError(
+            f"{what} has integers that would become floats, beyond int64 or among floats; "
+            "return an array of the type that you mean, such as np.array(values, np.uint64)"
+        )
     return array.astype(object) if array.dtype.kind in "SU" else array
+
+
+def _loses_integers(items: Sequence[Any], array: Array) -> bool:
+    """numpy makes float64 of integers of which some need uint64. Only large ones are the worse for it."""
+    if not (np.abs(array) >= 2**53).any():
+        return False
+    return any(
+        isinstance(item, Integral) and abs(int(item)) >= 2**53 for item in np.array(items, object).flat
+    )

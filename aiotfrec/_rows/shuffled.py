@@ -17,7 +17,7 @@ class ShuffledGroup:
 
     def __init__(self, parts: list[Columns], order: Ints) -> None:
         """It empties `parts` as it joins them, so that the group is never in memory twice."""
-        self._columns = {path: _moved([part.pop(path) for part in parts]) for path in list(parts[0])}
+        self._columns = {path: moved([part.pop(path) for part in parts]) for path in list(parts[0])}
         self._order = order
         self.row_bytes = 8 * len(self._columns)  # at least: a reference, or a row split
 
@@ -31,13 +31,11 @@ class ShuffledGroup:
         return take(self._columns, self._order[start:stop], empty)
 
 
-def _moved(parts: list[Any]) -> Any:
+def moved(parts: list[Any]) -> Any:
     if isinstance(parts[0], Ragged):
         return join_column(parts)
     end = sum(map(len, parts))
-    whole = np.empty(
-        (end, *parts[0].shape[1:]), parts[0].dtype
-    )  # Its pages cost nothing until they are written.
+    whole = np.empty((end, *parts[0].shape[1:]), parts[0].dtype)  # Its pages cost nothing until written.
     while parts:
         end, stop = end - len(parts[-1]), end
         whole[end:stop] = parts.pop()

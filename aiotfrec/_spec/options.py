@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args, get_type_hints
 
-from .._options import Limits, Pack, Shard, Shuffle
+from .._options import Bucket, Limits, Pack, Shard, Shuffle
 
 F = TypeVar("F", bound=Callable[..., Any])
 SavedState: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # of one rank, or of all
@@ -14,7 +14,7 @@ SavedState: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # of on
 class _BatchOptions(TypedDict, total=False):
     batch_size: Annotated[int, 32]
     epochs: Annotated[int | None, 1]
-    first_epoch: Annotated[int, 0]
+    first_epoch: Annotated[int | None, None]
     steps: Annotated[int | None, None]
     drop_remainder: Annotated[bool, False]
     shuffle: Annotated[bool | Shuffle | None, False]
@@ -25,8 +25,10 @@ class _BatchOptions(TypedDict, total=False):
 class ColumnOptions(TypedDict, total=False):
     """These need columns, so `records` lacks them."""
 
+    map: Annotated[Callable[[Any], Any] | None, None]
     flat_map: Annotated[Callable[..., Any] | None, None]
     pack: Annotated[Pack | None, None]
+    bucket: Annotated[Bucket | None, None]
     pad_remainder: Annotated[bool, False]
     origin: Annotated[bool, False]
 

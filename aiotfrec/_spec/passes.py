@@ -14,9 +14,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._options import Shard
+from .._order.position import Position
 from .._order.row_state import load_row_state
 from .._order.shares import cut
-from .._order.state import Position, State
+from .._order.state import State
 from .options import SavedState
 from .stream_spec import StreamSpec
 
@@ -49,14 +50,6 @@ class Pass:
         self._position = position
         self.batches_done += 1
 
-    def left_out(self) -> StreamSpec | None:
-        """After the pass, return a stream of any rows that dividing the steps among workers has cost."""
-        spec = self.spec
-        if "first_step" not in self._extra or spec.epochs is None or spec.fixed_length is None:
-            return None
-        state = self._position()
-        return spec.replace(steps=None, batch_size=1, pad_remainder=False, transform=None, state=state)
-
     def state_dict(self) -> dict[str, Any]:
         return self._position() | {"dataset": dict(self._extra)}
 
@@ -80,6 +73,7 @@ class _BatchShare(Pass):
         schedule = spec.schedule(self._count_records())
         while spec.epochs_end is None or self._start.position.epoch < spec.epochs_end:
             position, before = self._start.position, self._start.batches
+            assert isinstance(position, Position)
             count = schedule.epoch(position).batches(spec.batch_size)
             if not count and spec.epochs is None and position == Position(position.epoch):
                 raise ValueError("an epoch has no batch, so epochs=None would never end")
@@ -151,7 +145,7 @@ def begin_pass(
     states = [] if saved is None else _listed(saved)
     states = states if as_rank else _of_rank(spec, states)
     default = spec.first_epoch if epoch is None else epoch
-    began = {_extra(state).get("first_epoch", default) for state in states} or {default}
+    began = {_first_epoch(spec, state, default) for state in states} or {default}
     if epoch is not None and epoch > max(began):
         saved, states, began = None, [], {epoch}
     if len(began) > 1:
@@ -175,18 +169,20 @@ def begin_pass(
         return Pass(spec.replace(state=saved), {})
     if as_rank:
         return _as_further_rank(spec, ours, states, worker)
+    spec = spec.replace(state=saved)
     if not spec.indexed:
         raise ValueError("workers need the index to divide the batches; use indexed=True or num_workers=0")
     extra = {"layout": ours, "taken": theirs.get("taken", 0)}
-    return _BatchShare(spec.replace(state=saved), extra, worker, count_records)
+    return _BatchShare(spec, extra, worker, count_records)
 
 
 def _as_further_rank(
     rank: StreamSpec, layout: list[int], states: Sequence[Mapping[str, Any]], worker: Worker
 ) -> Pass:
     """Begin a row stream's worker, from its own state or from those of all ranks. Workers share `steps`."""
-    # The rank's own options have passed the rule on unequal counts, and workers need not keep step.
-    shard = Shard(rank.rank * worker.among + worker.number, rank.world_size * worker.among, even=False)
+    # The rank's own options have passed the rule on unequal counts, and workers keep step only to take turns.
+    even = None if rank.by_turns else False
+    shard = Shard(rank.rank * worker.among + worker.number, rank.world_size * worker.among, even)
     if states and "layout" in (theirs := _extra(states[0])):
         state, first_step = states[0], theirs["first_step"]
     else:
@@ -194,11 +190,6 @@ def _as_further_rank(
             raise ValueError(
                 "workers act as further ranks of a row stream, so one rank's state cannot resume them; "
                 "pass the states of all ranks, as a list, or use num_workers=0"
-            )
-        if states and not rank.indexed and len(states) != shard.world_size:
-            raise ValueError(
-                "workers act as further ranks of a row stream, and without an index their number cannot "
-                "change; resume with num_workers=0, on the world size that saved the state"
             )
         first_step = max((load_row_state(state).batches for state in states), default=0)
         start = rank.replace(shard=shard, state=states or None).start
@@ -209,6 +200,12 @@ def _as_further_rank(
     return Pass(
         rank.replace(shard=shard, steps=steps, state=state), {"layout": layout, "first_step": first_step}
     )
+
+
+def _first_epoch(spec: StreamSpec, state: Mapping[str, Any], default: int) -> int:
+    """Return that of a pass's state, or of a stream's, unless the stream's is to give way to the option."""
+    of_stream = None if spec.has_first_epoch else state.get("first_epoch")
+    return int(_extra(state).get("first_epoch", default if of_stream is None else of_stream))
 
 
 def _of_rank(spec: StreamSpec, states: list[Any]) -> list[Any]:

@@ -30,8 +30,9 @@ class SourceSpec:
     decoder: AnyDecoder | None  # None if the features are to be inferred
     own_decoder: bool  # Its batches are other than features give, as those of TensorFlow Datasets are.
     subset: tuple[slice, ...]
-    indexed: bool
+    indexed: bool | None  # None: planning chooses, or the state has; that changes only the order
     filter: UserFunction | None
+    map: UserFunction | None
     flat_map: UserFunction | None
 
     @classmethod
@@ -64,6 +65,10 @@ class SourceSpec:
         files = make_spec(
             source.files, given["compression"], given["storage_options"], given["limits"], given["on_corrupt"]
         )
+        if (map_function := checked_function("map", given["map"])) and map_function.takes_rng:
+            raise ValueError(
+                "map gets no rng, since a row's result must not depend on its batch; use flat_map"
+            )
         make_decoder = None
         if isinstance(source, PreparedSource):
             files, make_decoder = replace(files, known=source.known), source.make_decoder
@@ -75,10 +80,15 @@ class SourceSpec:
             PayloadDecoder() if payloads else make_decoder() if make_decoder else decoder_for(*schema),
             bool(make_decoder),
             subset,
-            given["shard"] is not None or bool(subset) if indexed is None else indexed,
+            indexed,
             checked_function("filter", given["filter"]),
+            map_function,
             checked_function("flat_map", given["flat_map"]),
         )
+
+    @property
+    def has_functions(self) -> bool:
+        return bool(self.filter or self.map or self.flat_map)
 
     @property
     def label(self) -> str:

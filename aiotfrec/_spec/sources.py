@@ -30,6 +30,7 @@ class Source:
     features: FeatureMap | None = None
     sequence_features: FeatureMap | None = None
     filter: Callable[[Any], Any] | None = None
+    map: Callable[[Any], Any] | None = None
     flat_map: Callable[..., Any] | None = None
     subset: slice | None = None
     compression: str | None = None

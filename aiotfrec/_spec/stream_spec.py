@@ -10,8 +10,9 @@ import numpy as np
 
 from .._features import FeatureMap
 from .._format.decode.decoder import Decoder
-from .._options import Pack, Shard, Shuffle, check_type, whole_number
-from .._order.row_state import LONE_SOURCE, RowState, load_row_state
+from .._options import MAX_PADDED, Bucket, Pack, Shard, Shuffle, check_type, whole_number
+from .._order.position import Position
+from .._order.row_state import LONE_SOURCE, load_row_state
 from .._order.schedule import Schedule
 from .._order.state import State, load_state
 from .._order.subset import Subset
@@ -20,7 +21,9 @@ from .functions import UserFunction, checked_function
 from .options import DEFAULTS, StreamOptions
 from .source_spec import SourceSpec
 from .sources import Input, Mix, Source, as_source
-from .start import record_start, row_start
+from .start import indexed_for, saved_state, start_of, with_saved_sizes
+
+_ROW_OPTIONS = "filter, map, flat_map, pack, bucket or Mix"
 
 
 class StreamSpec:
@@ -30,6 +33,7 @@ class StreamSpec:
 
     payloads: records are not decoded.
     batches: of each epoch, only these are read. It needs the index.
+    prefers_index: a plain stream is indexed, unless the options or the state say otherwise.
     one_by_one: for a caller that hands out single records. Those just before an error come as a short batch.
     """
 
@@ -42,18 +46,18 @@ class StreamSpec:
         *,
         payloads: bool = False,
         batches: range | None = None,
+        prefers_index: bool = False,
         one_by_one: bool = False,
     ) -> None:
         given = _with_defaults(options)
         self.batch_size = whole_number("batch_size", given["batch_size"], 1)
         self.epochs = None if given["epochs"] is None else whole_number("epochs", given["epochs"], 0)
-        self.first_epoch = whole_number("first_epoch", given["first_epoch"], 0)
         self.steps = None if given["steps"] is None else whole_number("steps", given["steps"], 0)
         self.drop_remainder, self.pad_remainder = bool(given["drop_remainder"]), bool(given["pad_remainder"])
         self.origin = bool(given["origin"])
-        self.shuffle = _checked_shuffle(given["shuffle"])
         self.shard = check_type("shard", given["shard"], Shard)
         self.pack = check_type("pack", given["pack"], Pack)
+        self.bucket = check_type("bucket", given["bucket"], Bucket)
         self.transform = checked_function("transform", given["transform"], may_be_async=True)
         self.batches, self.one_by_one = batches, one_by_one
 
@@ -64,17 +68,32 @@ class StreamSpec:
             for name, source in named
         }
         self.is_mix = isinstance(files, Mix)
-        self.is_row_stream = bool(self.is_mix or self.pack or self.source.filter or self.source.flat_map)
-        self._check_combinations()
-        self.start: State | RowState = (row_start if self.is_row_stream else record_start)(
-            self, given["state"]
-        )
-        if "first_epoch" not in options and given["state"] is not None:
+        self.is_row_stream = bool(self.is_mix or self.pack or self.bucket or self.source.has_functions)
+
+        # What is left out of these is taken from the state, so that a saved run goes on as it began.
+        saved = saved_state(self, given["state"])
+        first_epoch = saved.first_epoch if saved and given["first_epoch"] is None else given["first_epoch"]
+        self.first_epoch = whole_number("first_epoch", 0 if first_epoch is None else first_epoch, 0)
+        self.shuffle = with_saved_sizes(_checked_shuffle(given["shuffle"]), saved)
+        needs_index = self.shard is not None or (prefers_index and not self.is_row_stream)
+        self.sources = {
+            name: replace(source, indexed=indexed_for(source, saved, needs_index, bool(self.shuffle)))
+            for name, source in self.sources.items()
+        }
+        self._check_combinations("batch_size" in options)
+        self.start = start_of(self, saved)
+        if saved and first_epoch is None:
             self._check_epoch()
 
         self._options = options
         self._remake: Callable[..., StreamSpec] = partial(
-            StreamSpec, files, features, sequence_features, payloads=payloads, one_by_one=one_by_one
+            StreamSpec,
+            files,
+            features,
+            sequence_features,
+            payloads=payloads,
+            prefers_index=prefers_index,
+            one_by_one=one_by_one,
         )
         self._frozen = True
 
@@ -100,10 +119,16 @@ class StreamSpec:
             return function.weakly() if function else None
 
         sources = {
-            name: replace(source, filter=weak(source.filter), flat_map=weak(source.flat_map))
+            name: replace(
+                source, filter=weak(source.filter), map=weak(source.map), flat_map=weak(source.flat_map)
+            )
             for name, source in self.sources.items()
         }
         return self._with(sources=sources, transform=weak(self.transform), _options=None, _remake=None)
+
+    def as_one_rank(self) -> "StreamSpec":
+        """Return a copy that makes the batches of all ranks, for those that go `by_turns`."""
+        return self._with(shard=None)
 
     def undivided(self) -> "StreamSpec":
         """Return a copy that reads the first epoch of all ranks, in file order."""
@@ -131,6 +156,10 @@ class StreamSpec:
         return self.shard.world_size if self.shard else 1
 
     @property
+    def has_first_epoch(self) -> bool:
+        return self._options.get("first_epoch") is not None
+
+    @property
     def epochs_end(self) -> int | None:
         return None if self.epochs is None else self.first_epoch + self.epochs
 
@@ -138,12 +167,24 @@ class StreamSpec:
     def even(self) -> bool:
         """Whether the few records that are over are left out. A row stream leaves out none."""
         asked = self.shard.even if self.shard else None
-        return bool(self.shuffle and self.ranks_share_state) if asked is None else bool(asked)
+        return (
+            bool(self.shuffle and self.indexed and not self.is_row_stream) if asked is None else bool(asked)
+        )
+
+    @property
+    def gives_every_row(self) -> bool:
+        """Whether it is an evaluation on several ranks, none of which knows how many rows it will get."""
+        return self.is_row_stream and self.pad_remainder and self.epochs is not None and self.world_size > 1
+
+    @property
+    def by_turns(self) -> bool:
+        """Whether each rank makes all the batches, and keeps every `world_size`-th."""
+        return self.gives_every_row and self.steps is None and not (self.shard and self.shard.even is False)
 
     @property
     def ranks_share_state(self) -> bool:
         """Whether one rank's state can resume all of them."""
-        return self.indexed and not self.is_row_stream
+        return self.by_turns if self.is_row_stream else self.indexed
 
     @property
     def fixed_length(self) -> int | None:
@@ -152,7 +193,9 @@ class StreamSpec:
 
     @property
     def has_length(self) -> bool:
-        return self.fixed_length is not None or (self.ranks_share_state and self.epochs is not None)
+        return self.fixed_length is not None or (
+            self.indexed and not self.is_row_stream and self.epochs is not None
+        )
 
     def length(self, count_records: Callable[[], int]) -> int:
         """Return this rank's batches, with those before `start`. The records are counted only if need be."""
@@ -160,7 +203,7 @@ class StreamSpec:
             return self.fixed_length
         if not isinstance(self.start, State):
             raise TypeError(
-                "with filter, flat_map, pack or Mix, a stream has a len() only if steps fixes it; "
+                f"with {_ROW_OPTIONS}, a stream has a len() only if steps fixes it; "
                 "pass steps, and epochs=None or pad_remainder"
             )
         if not self.indexed or self.epochs_end is None:
@@ -168,6 +211,7 @@ class StreamSpec:
                 "only an indexed, finite stream has a len(), or one whose steps fix it; "
                 "pass indexed=True and epochs, or epochs=None and steps"
             )
+        assert isinstance(self.start.position, Position)
         left = self.schedule(count_records()).batches_left(self.start.position, self.epochs_end)
         total = self.start.batches + left
         return total if self.steps is None else min(total, self.steps)
@@ -175,27 +219,34 @@ class StreamSpec:
     def schedule(self, records: int) -> Schedule:
         """Return which rows this rank gets, where each is one of the files' `records`."""
         total = len(Subset(records, self.source.subset))
-        return Schedule(total, self.rank, self.world_size, self.even, self.batch_size, self.drop_remainder)
+        drops = self.drop_remainder and self.indexed  # Otherwise batches count rows, and the batcher drops.
+        return Schedule(total, self.rank, self.world_size, self.even, self.batch_size, drops)
 
     def check_form(self, saved: Any) -> None:
         """Refuse what is not one state of such a stream. Whether it fits shows when it is the `state`."""
         (load_row_state if self.is_row_stream else load_state)(saved)
 
     def has_groups(self, source: SourceSpec) -> bool:
-        return bool(self.pack or source.flat_map)
+        return bool(self.pack or self.bucket or source.flat_map)
 
     def _with(self, **attributes: Any) -> "StreamSpec":
         copy = object.__new__(StreamSpec)
         vars(copy).update(vars(self), **attributes)
         return copy
 
-    def _check_combinations(self) -> None:
+    def _check_combinations(self, has_batch_size: bool) -> None:
         sources, even = self.sources.values(), self.shard and self.shard.even
         if self.drop_remainder and self.pad_remainder:
             raise ValueError("give pad_remainder or drop_remainder, not both")
+        if self.bucket and (self.pack or has_batch_size or self.drop_remainder):
+            raise ValueError(
+                "bucket makes the batches itself, so it cannot go with pack, batch_size or drop_remainder"
+            )
+        if self.pad_remainder or (self.is_row_stream and self.epochs is None):  # Every batch is then full.
+            whole_number("batch_size", self.batch_size, 1, MAX_PADDED)
         if self.shuffle and self.shuffle.rows and not any(map(self.has_groups, sources)):
             raise ValueError(
-                "Shuffle.rows needs flat_map or pack; window_bytes sets how far records are shuffled"
+                "Shuffle.rows needs flat_map, pack or bucket; window_bytes sets how far records are shuffled"
             )
         if not self.is_row_stream:
             if even and not self.indexed:
@@ -203,20 +254,20 @@ class StreamSpec:
             return
         # Rows are counted by their columns.
         if any(isinstance(source.decoder, Decoder) and not source.decoder.fields for source in sources):
-            raise ValueError("features is empty, but filter, flat_map, pack and Mix need a column")
+            raise ValueError(f"features is empty, but with {_ROW_OPTIONS} a stream needs a column")
         if even:
             raise ValueError(
-                "Shard(even=True) cannot go with filter, flat_map, pack or Mix, where no rank knows how many "
-                "rows the others get; for equal steps, pass epochs=None, or steps with pad_remainder"
+                f"Shard(even=True) cannot go with {_ROW_OPTIONS}, where no rank knows how many rows the "
+                "others get; for equal steps, pass epochs=None or pad_remainder=True"
             )
-        if self.world_size > 1 and even is None and self.epochs is not None and self.fixed_length is None:
+        if self.world_size > 1 and even is None and self.epochs is not None and not self.pad_remainder:
             raise ValueError(
-                "with filter, flat_map, pack or Mix, ranks get different numbers of batches; pass "
-                "epochs=None, or steps with pad_remainder, or Shard(even=False) to accept unequal counts"
+                f"with {_ROW_OPTIONS}, ranks get different numbers of batches; pass epochs=None to train, "
+                "pad_remainder=True to evaluate, or Shard(even=False) to accept unequal counts"
             )
 
     def _check_epoch(self) -> None:
-        """Refuse a state whose epoch shows that `first_epoch` was forgotten."""
+        """Refuse a state of an older release, whose epoch shows that `first_epoch` was forgotten."""
         start = self.start
         epoch = start.position.epoch if start.epoch is None and isinstance(start, State) else start.epoch or 0
         if self.epochs and epoch >= self.epochs:
@@ -236,7 +287,7 @@ def lone_source(
     """Check the arguments of a `function` that is no stream, and so takes only a plain `Source`."""
     if isinstance(files, Mix):
         raise ValueError(f"{function} takes no Mix; give it one Source at a time, or use aiotfrec.stream")
-    for name in ("filter", "flat_map") if isinstance(files, Source) else ():
+    for name in ("filter", "map", "flat_map") if isinstance(files, Source) else ():
         if getattr(files, name):
             raise ValueError(f"{function} cannot apply the {name} of a Source; use aiotfrec.stream")
     return StreamSpec(files, features, sequence_features, options).source

@@ -40,7 +40,11 @@ def open_table(
     spec = StreamSpec(files, features, sequence_features, options)
     active = [source for source in spec.sources.values() if source.weight]
     added = added_columns(spec.origin, spec.is_mix, spec.pad_remainder)
-    if any(map(spec.has_groups, active)):
+    if spec.bucket:
+        raise ValueError(
+            "a table has one schema, and the batches of bucket differ in shape; use aiotfrec.stream"
+        )
+    if any(spec.has_groups(source) or source.map for source in active):
         rows = options.get("batch_size", _UNSIZED_BATCH_ROWS)
         return _converted(spec.replace(batch_size=rows), text, pa.schema([]))
     if any(source.own_decoder for source in active):  # The batches stay small: a record may be a whole video.

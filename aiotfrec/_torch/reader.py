@@ -50,7 +50,8 @@ class Reader(ABC):
             files,
             features,
             sequence_features,
-            {**options, "shard": given, "indexed": indexed is None or indexed, "state": None},
+            {**options, "shard": given, "indexed": indexed, "state": None},
+            prefers_index=True,
         )
         self._records: int | None = None
         self._warned: set[str] = set()
@@ -121,10 +122,3 @@ def read_pass(current: Pass) -> Iterator[Any]:
                 before = rows_received(stream)
                 current.count_batch(stream.state_dict)
                 yield batch
-    if rest := current.left_out():
-        with Stream(rest) as stream:
-            if next(stream, None) is not None:
-                logger.warning(
-                    "a DataLoader worker has used its share of steps, and leaves rows out; "
-                    "to get every row, pass more steps, or use num_workers=0"
-                )

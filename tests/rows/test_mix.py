@@ -25,6 +25,10 @@ def worst_lag(picks, weights):
     return np.abs(given - np.outer(np.arange(1, len(picks) + 1), np.divide(weights, sum(weights)))).max()
 
 
+def schedule(weights, counts, *place):
+    return MixSchedule([(weight, count, None) for weight, count in zip(weights, counts, strict=True)], *place)
+
+
 def rows_of(mix, **options):
     """Return the source and the id of each row, and the stream."""
     source = stream(mix, ID, origin=True, **options)
@@ -42,9 +46,9 @@ def mix_of(files, **weights):
 @example([1] * 50, 7, 5, 49)
 def test_the_schedule_is_within_2_rows_and_resumes_from_its_counts(weights, world_size, rank, cut):
     place = rank % world_size, world_size
-    picks = MixSchedule(weights, [0] * len(weights), *place).next(1500)
+    picks = schedule(weights, [0] * len(weights), *place).next(1500)
     assert worst_lag(picks, weights) <= 2
-    resumed = MixSchedule(weights, np.bincount(picks[:cut], minlength=len(weights)).tolist(), *place)
+    resumed = schedule(weights, np.bincount(picks[:cut], minlength=len(weights)).tolist(), *place)
     twin = np.zeros(200, np.int64)
     mixing.schedule_mix(resumed._units, resumed._lags.copy(), twin)
     assert resumed.next(200).tolist() == twin.tolist() == picks[cut : cut + 200].tolist()
@@ -57,9 +61,7 @@ def test_the_schedule_is_within_2_rows_and_resumes_from_its_counts(weights, worl
     ids=len,
 )
 def test_a_rare_source_does_not_come_to_all_ranks_in_one_step(weights, world_size):
-    steps = [
-        MixSchedule(weights, [0] * len(weights), rank, world_size).next(6400) for rank in range(world_size)
-    ]
+    steps = [schedule(weights, [0] * len(weights), rank, world_size).next(6400) for rank in range(world_size)]
     steps = np.reshape(steps, (world_size, -1, 16))
     for source in np.flatnonzero(np.divide(weights, sum(weights)) < 0.011):
         assert 0 < (steps == source).any(axis=2).sum(axis=0).max() < world_size

@@ -11,7 +11,7 @@ import aiotfrec
 from aiotfrec import DecodeError, Limits, Mix, Pack, Shuffle, Source, VarLenFeature, stream
 from aiotfrec._native import backend, kernels
 from aiotfrec._order.packing import best_fit
-from aiotfrec._rows.packed import fill_packed
+from aiotfrec._rows.sequences import fill_packed
 
 from support import ID, flat, make_files, write
 

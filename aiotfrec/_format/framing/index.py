@@ -1,7 +1,7 @@
 """The block table of one file, and its stored form. docs/shuffling.md gives the format."""
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from crc32c import crc32c
@@ -17,6 +17,7 @@ _HEADER = struct.Struct("<8sIIQQ16sQ")  # magic, version, compression, size, end
 SIDECAR_HEADER_BYTES = _HEADER.size
 _COMPRESSIONS = ("none", "gzip", "zlib")
 _SAMPLE_BYTES = 4096
+DIGEST_BYTES = 16
 
 
 def sample_ranges(size: int) -> list[tuple[int, int]]:
@@ -29,7 +30,7 @@ def sample_ranges(size: int) -> list[tuple[int, int]]:
 def sample_digest(pieces: list[bytes]) -> bytes:
     import hashlib
 
-    return hashlib.blake2b(b"".join(pieces), digest_size=16).digest()
+    return hashlib.blake2b(b"".join(pieces), digest_size=DIGEST_BYTES).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class FileIndex:
     offsets: NDArray[np.int64]
     counts: NDArray[np.int64]
     end: int  # the size after inflating
+    sample: bytes | None = None  # the digest by which it knows its file
 
     @property
     def records(self) -> int:
@@ -50,9 +52,7 @@ class FileIndex:
         if not len(self.offsets):
             return self
         firsts = np.flatnonzero(np.diff(self.offsets // block_bytes, prepend=-1))
-        return FileIndex(
-            self.compression, self.offsets[firsts], np.add.reduceat(self.counts, firsts), self.end
-        )
+        return replace(self, offsets=self.offsets[firsts], counts=np.add.reduceat(self.counts, firsts))
 
     def to_bytes(self, size: int, sample: bytes) -> bytes:
         compression = _COMPRESSIONS.index(self.compression)
@@ -83,7 +83,7 @@ def parse_index(data: bytes, size: int, sample: bytes | None) -> FileIndex | Non
         or (offsets[0] if blocks else end) != 0
     ):
         return None
-    return FileIndex(_COMPRESSIONS[compression], offsets, counts, end)
+    return FileIndex(_COMPRESSIONS[compression], offsets, counts, end, its_sample)
 
 
 @dataclass(slots=True)

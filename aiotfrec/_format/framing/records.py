@@ -50,6 +50,11 @@ class Chunk:
         stop = self.starts.item(last) if last < len(self.starts) else self.stop
         return Chunk(self.path, self.record + first, self.data, self.base, self.starts[first:last], stop)
 
+    def checksums(self) -> NDArray[np.uint32]:
+        """Return the checksum that is stored after each record's payload."""
+        words = np.ndarray((self.stop - 3,), "<u4", self.data, strides=(1,))
+        return np.asarray(words[np.append(self.starts[1:], self.stop) - 4])
+
     def compact(self) -> "Chunk":
         """Return the records in a buffer of their own, so that they keep no other bytes alive."""
         first = int(self.starts[0])

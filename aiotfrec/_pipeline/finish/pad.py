@@ -37,22 +37,26 @@ async def pad_batches(
     io: IOContext,
     spec: StreamSpec,
     start: State | RowState,
-    find_blank: Callable[[], Awaitable[Any]],
+    find_blank: Callable[[], Awaitable[Callable[[], Any]]],
 ) -> None:
-    """`find_blank` gives a batch of no rows. It is only asked if no group has come with one."""
+    """`find_blank` gives what makes a batch of no rows. It is only asked if no group has come with one."""
     epoch = spec.first_epoch if start.epoch is None else start.epoch
     last: Progress = _PastTheEnd(lambda: start.position, epoch, start.batches - 1, 0)
     make_blank = None
+
+    async def filled(value: Any) -> Any:
+        nonlocal make_blank
+        if value is None:
+            make_blank = make_blank or await find_blank()
+            value = make_blank()
+        # The batches of `bucket` have no one size, and come with their masks.
+        return value if spec.bucket else masked(value, spec.batch_size, spec.pack.pad if spec.pack else 0)
+
     async for group in inbox:
         make_blank = group.blank or make_blank
         for batch in group.batches:
-            batch.value, last = masked(batch.value, spec.batch_size), batch.position
+            batch.value, last = await filled(batch.value), batch.position
         await outbox.put(group)
-    if steps := range(last.step + 1, spec.steps or 0):
-        blank, epoch = make_blank() if make_blank else await find_blank(), last.epoch
-        for step in steps:
-            lease = await io.memory.groups.lease()
-            batch = OutputBatch(
-                masked(blank, spec.batch_size), _PastTheEnd(last.after, epoch, step, last.records)
-            )
-            await outbox.put(BatchGroup([batch], (lease,)))
+    for step in range(last.step + 1, spec.steps or 0):
+        batch = OutputBatch(await filled(None), _PastTheEnd(last.after, last.epoch, step, last.records))
+        await outbox.put(BatchGroup([batch], (await io.memory.groups.lease(),)))

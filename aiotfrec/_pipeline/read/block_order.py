@@ -12,19 +12,18 @@ from ..._io.blocks import BlockRecords, open_blocks
 from ..._io.context import IOContext
 from ..._io.memory import footprint
 from ..._io.records import RecordReader, RecordReaders
-from ..._order.backlog import Backlog, Dealer
+from ..._order.backlog import Backlog, Leg, RecordPosition
 from ..._order.blocks import BlockRead
 from ..._order.plan import EpochPlan, Window
+from ..._order.position import Position
 from ..._order.schedule import RankEpoch
 from ..._order.shares import Segment
-from ..._order.state import Position
 from ..._order.subset import Subset
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import EpochEnd, Raw, RecordBatch
 from ..planning import SourcePlan
-from ..positions import RecordPosition
-from .ordering import epoch_starts, look_ahead, send, shuffled_window, window_item
+from .ordering import look_ahead, send, shuffled_window, window_item
 
 _ADVICE_SECONDS = 5.0  # of the caller's waiting
 _UNSHUFFLED_BYTES = 1 << 20  # In file order, blocks are sent on in groups of this size.
@@ -51,11 +50,11 @@ class _LegShare(NamedTuple):
 
     @property
     def first_world_size(self) -> int:
-        return self.backlog.legs[0].world_size
+        return self.backlog.front.world_size
 
     @property
     def segments(self) -> Sequence[Segment]:
-        return self.backlog.legs[0].segments
+        return self.backlog.front.segments
 
     def position_at(self, row: int) -> Backlog:
         return self.backlog.after(row)
@@ -71,27 +70,33 @@ async def read_blocks(outbox: Channel[Raw], io: IOContext, plan: SourcePlan) -> 
     await _read_shares(outbox, io, plan, shares)
 
 
-def _epochs(plan: SourcePlan, first: Position) -> Iterator[tuple[_Share, EpochEnd]]:
+def _epochs(plan: SourcePlan, start: Position) -> Iterator[tuple[_Share, EpochEnd]]:
     assert plan.table
     spec = plan.spec
     schedule = spec.schedule(plan.table.records)
     if schedule.total and not schedule.epoch(Position(0)).stop:
-        logger.warning("%d records make no batch for each of %d ranks", schedule.total, spec.world_size)
-    for start in epoch_starts(spec, first):
+        problem = f"{schedule.total} records make no batch for each of {spec.world_size} ranks"
+        if not spec.drop_remainder:
+            raise ValueError(
+                f"{problem}, if all must get as many; pass Shard(even=False) and pad_remainder=True"
+            )
+        logger.warning("%s, since drop_remainder leaves out short ones", problem)
+    while spec.epochs_end is None or start.epoch < spec.epochs_end:
         whole = start == Position(start.epoch) and spec.batches is None
         yield schedule.epoch(start, spec.batches), EpochEnd(start.epoch, whole)
+        start = Position(start.epoch + 1)
 
 
 def _legs(plan: SourcePlan, left: Backlog) -> Iterator[tuple[_Share, EpochEnd]]:
     """In a row stream, each leg ends as an epoch does."""
     assert plan.table
-    spec = plan.spec
-    dealer = Dealer(len(Subset(plan.table.records, plan.source.subset)), spec.rank, spec.world_size)
+    spec, total = plan.spec, len(Subset(plan.table.records, plan.source.subset))
     for leg in left.legs:
-        dealer.check(leg)
+        if isinstance(leg, Leg):
+            leg.check(total)
     while spec.epochs_end is None or left.epoch < spec.epochs_end:
-        current = left if left.legs else left.dealt(dealer, left.epoch + 1)
-        whole, left = not left.legs, current.after(current.legs[0].records)
+        current = left.with_front(total, spec.rank, spec.world_size)
+        whole, left = not left.legs, current.after(current.front.records)
         yield _LegShare(current), EpochEnd(current.epoch, whole, left)
 
 

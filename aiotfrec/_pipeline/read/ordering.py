@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -11,23 +11,15 @@ from numpy.typing import NDArray
 from ..._errors import out_of_memory
 from ..._format.framing.records import Chunk, CorruptRange, RecordRefs
 from ..._io.context import IOContext
+from ..._order.backlog import RecordPosition
 from ..._order.hashing import permuted
-from ..._order.state import Position
-from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
 from ..items import Raw, RecordBatch
-from ..positions import RecordPosition
 
 T = TypeVar("T")
 
 _OPENED_AT_ONCE = 32  # So that their reads can be batched.
-
-
-def epoch_starts(spec: StreamSpec, start: Position) -> Iterator[Position]:
-    end = spec.epochs_end
-    for epoch in count(start.epoch) if end is None else range(start.epoch, end):
-        yield start if epoch == start.epoch else Position(epoch)
 
 
 def look_ahead(items: Iterable[T], io: IOContext, width: int) -> Iterator[T]:

@@ -1,20 +1,19 @@
 """One source's rows as the mix stage sees them: a line to take from, which ends, fails or goes on."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._order.row_state import RowPosition
+from ..._order.subset import Subset
+from ..._rows.bucketed import BATCH
 from ..._rows.columns import Columns, PadValues, name_of, part_of
 from ..._rows.layout import Layout, MismatchError
-from ..._rows.padding import SOURCE
-from ..._spec.stream_spec import StreamSpec
+from ..._rows.padding import source_column
 from ..._tasks.channel import Channel
 from ..items import EpochEnd, RowBatch, Rows, release
-from ..planning import naming_source
+from ..planning import SourcePlan, naming_source
 
 _BARREN_RECORDS = 1000  # in epochs without a row, before an endless stream gives up
 
@@ -35,13 +34,13 @@ class SharedColumns:
         self._layout, self._first = Layout(), ""
         self.pads: PadValues = {}
 
-    def fit(self, source: str, item: RowBatch) -> Columns:
+    def fit(self, source: str, columns: Columns, pads: PadValues) -> Columns:
         if not self._first:
-            self._first, self.pads = source, item.pads
+            self._first, self.pads = source, pads
         try:
-            columns = self._layout.fit(item.columns)
-            for path in {*self.pads, *item.pads}:
-                if repr(self.pads.get(path)) != repr(item.pads.get(path)):
+            columns = self._layout.fit(columns)
+            for path in {*self.pads, *pads}:
+                if repr(self.pads.get(path)) != repr(pads.get(path)):
                     raise MismatchError(f"column {name_of(path)!r} is not padded as it is in earlier rows")
         except MismatchError as problem:
             raise ValueError(f"{source} must give the columns of {self._first}: {problem}") from None
@@ -49,10 +48,20 @@ class SharedColumns:
 
 
 class Feed:
-    """Buffers a source's rows. An error waits here until the schedule has used the rows before it."""
+    """Buffers a source's rows. An error waits here until the schedule has used the rows before it.
 
-    def __init__(self, inbox: Channel[Rows], spec: StreamSpec, name: str, shared: SharedColumns) -> None:
-        self._inbox, self._spec, self._source, self._shared = inbox, spec, spec.sources[name], shared
+    `has_a_row` looks through the whole source, whichever rank owns its records.
+    """
+
+    def __init__(
+        self,
+        inbox: Channel[Rows],
+        plan: SourcePlan,
+        shared: SharedColumns,
+        has_a_row: Callable[[], Awaitable[bool]] | None,
+    ) -> None:
+        self._inbox, self._plan, self._shared, self._look = inbox, plan, shared, has_a_row
+        self._spec, self._source = plan.spec, plan.source
         self._items: deque[RowBatch] = deque()
         self._taken = 0  # of the first item's rows
         self.ready = 0
@@ -60,7 +69,10 @@ class Feed:
         self.error: BaseException | None = None
         self.ended = False
         self.end: RowPosition | None = None  # after the last epoch that has ended
-        self._epoch_rows = self._epoch_records = self._barren_records = self._empty_epochs = 0
+        self._epoch_rows = self._epoch_records = self._barren_records = self._empty_epochs = (
+            self._empty_rows
+        ) = 0
+        self._has_a_row = False
 
     async def fill(self, rows: int) -> None:
         """Wait until so many rows are `ready`, or no more will come."""
@@ -69,7 +81,7 @@ class Feed:
                 with naming_source(self._source):
                     item = await anext(self._inbox, None)
                     if isinstance(item, EpochEnd):
-                        self._end_epoch(item)
+                        await self._end_epoch(item)
             except Exception as error:
                 self.error, item = error, None
             if item is None:
@@ -99,32 +111,56 @@ class Feed:
     def _add(self, item: RowBatch) -> None:
         self._epoch_rows += item.rows
         self._epoch_records += item.records
+        self._empty_rows += item.empty_rows
         if not item.rows:
             return
-        columns = self._shared.fit(self._source.label, item)
-        if self._spec.origin and self._spec.is_mix:
-            columns[SOURCE,] = np.empty(item.rows, object)
-            columns[SOURCE,].fill(self._source.name)
+        columns, label, self._has_a_row = item.columns, self._source.label, True
+        if self._spec.bucket:
+            layout = columns[BATCH][0].layout
+            self._shared.fit(label, layout.columns, layout.pads)
+        else:
+            columns = self._shared.fit(label, columns, item.pads)
+            if self._spec.origin and self._spec.is_mix:
+                columns |= source_column(self._source.name, item.rows)
         self._items.append(replace(item, columns=columns))
         self.ready += item.rows
         self.row_bytes = max(item.value_bytes / item.rows, 8.0 * len(columns))
 
-    def _end_epoch(self, end: EpochEnd) -> None:
+    async def _end_epoch(self, end: EpochEnd) -> None:
         assert end.following
         rows, records, self._epoch_rows, self._epoch_records = self._epoch_rows, self._epoch_records, 0, 0
         self.end = RowPosition.at(end.following)
         self._barren_records = 0 if rows else self._barren_records + records * end.whole
         self._empty_epochs = 0 if rows or records else self._empty_epochs + end.whole
-        spec = self._spec
+        spec, source = self._spec, self._source
+        is_stored_empty = self._empty_rows and not (source.map or source.flat_map or self._has_a_row)
+        if is_stored_empty and end.whole and not await self._looked_for_a_row():
+            names = ", ".join(repr(field.name) for field in self._plan.decoder.fields)
+            raise ValueError(
+                f"no record of {source.label} has a value of {names} to pack; check the features' names"
+            )
         if spec.epochs is not None:
             return
-        source, hint = self._source.label, "so epochs=None would never end"
+        hint, table = "so epochs=None would never end", self._plan.table
         if self._barren_records >= _BARREN_RECORDS:
-            raise ValueError(
-                f"{source} gave no row for {self._barren_records} records, up to epoch {end.epoch}, "
-                f"{hint}: filter passes nothing, or flat_map gives no rows or only empty ones"
+            problem = (
+                f"{source.label} gave no row for {self._barren_records} records, up to epoch {end.epoch}"
             )
+            if spec.world_size == 1 or not await self._looked_for_a_row():
+                raise ValueError(
+                    f"{problem}, {hint}: filter passes nothing, or there are no rows or only empty ones"
+                )
+            shares = len(Subset(table.records, source.subset)) if table else len(self._plan.files)
+            if not spec.shuffle and shares >= spec.world_size:  # With fewer, the ranks take turns.
+                raise ValueError(
+                    f"{problem}, {hint}: other ranks have its rows, and without a shuffle this rank's share "
+                    "never changes; pass shuffle=True"
+                )
         # With an index, each rank's turn comes within a round. Without one, it may be dealt empty files.
-        by_turns = self._source.indexed or spec.world_size == 1
-        if self._empty_epochs >= spec.world_size + (0 if by_turns else _BARREN_RECORDS):
-            raise ValueError(f"{source} is empty, or this rank's files are, {hint}")
+        if self._empty_epochs >= spec.world_size + (0 if table or spec.world_size == 1 else _BARREN_RECORDS):
+            raise ValueError(f"{source.label} is empty, or this rank's files are, {hint}")
+
+    async def _looked_for_a_row(self) -> bool:
+        """Say whether the source has a row. That takes a look at all of it, unless this rank has had one."""
+        self._has_a_row = self._has_a_row or bool(self._look and await self._look())
+        return self._has_a_row

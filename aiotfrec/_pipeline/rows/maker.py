@@ -1,8 +1,8 @@
-"""Turning decoded records into rows: `filter`, `flat_map`, the checks of `pack`, and `origin`."""
+"""Turning decoded records into rows: the caller's functions, checks for `pack` or `bucket`, and `origin`."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ..._listing.names import listed
 from ..._order.blocks import Ints
 from ..._order.hashing import Purpose, key
 from ..._ragged import object_array, splits_of
+from ..._rows import bucketed, packed
 from ..._rows.columns import (
     Columns,
     batches_of,
@@ -24,15 +25,17 @@ from ..._rows.columns import (
     value_bytes,
 )
 from ..._rows.layout import Layout, MismatchError
-from ..._rows.packed import first_misfit
-from ..._rows.padding import FILE, RECORD, SOURCE
+from ..._rows.padding import FILE, RECORD, SOURCE, source_column
 from ..._rows.results import as_columns, kept_rows
-from ..._spec.functions import noted
+from ..._rows.sequences import as_sequences
+from ..._spec.functions import UserFunction, noted
 from ..items import ColumnBatch, RecordRows, RowBatch
 from ..planning import SourcePlan
 from ..positions import PositionMap
 
-_PADDED_FILTER_ROWS = 256  # One long row pads all the others of a call.
+T = TypeVar("T")
+
+_PADDED_CALL_ROWS = 256  # One long row pads all the others of a call.
 _NAMED_RECORDS = 10
 
 
@@ -41,7 +44,7 @@ class Made(NamedTuple):
 
     rows: RowBatch
     error: BaseException | None
-    seconds: float  # in `flat_map`
+    seconds: float  # in `map` and `flat_map`
 
 
 class _Draft(NamedTuple):
@@ -63,13 +66,17 @@ class RowMaker:
     def __init__(self, plan: SourcePlan) -> None:
         spec, source, decoder = plan.spec, plan.source, plan.decoder
         self._decoder, self._paths = decoder, object_array([file.path for file in plan.files])
-        self._filter, self._flat_map = source.filter, source.flat_map
+        self._filter, self._map, self._flat_map = source.filter, source.map, source.flat_map
+        self._bucket, self._mixed_as = spec.bucket, source.name if spec.is_mix else None
         self._pack, self._origin, self._has_groups = spec.pack, spec.origin, bool(plan.group_size)
         self._source = f"{source.label}, " if spec.is_mix else ""
         self._decoded_pads = {(name,): value for name, value in decoder.pad_values.items()}
-        self._pads = {} if self._flat_map else self._decoded_pads
-        self._seed, self.expands = plan.seed, bool(self._flat_map)
-        self.calls_functions = bool(self._filter or self._flat_map)
+        self._seed, self.expands, self.calls_functions = (
+            plan.seed,
+            bool(self._map or self._flat_map),
+            source.has_functions,
+        )
+        self._pads = {} if self.expands or self._pack else self._decoded_pads
 
     def make(self, item: ColumnBatch, start: int, stop: int, enough: Callable[[int], bool]) -> Made:
         """Make the rows of some places. It ends early once the bytes that it has made are `enough`."""
@@ -84,55 +91,86 @@ class RowMaker:
         if self._filter and draft.columns:
             draft = self._filtered(draft, item.positions)
         began = time.perf_counter()
+        if self._map and len(draft.places):
+            draft = self._mapped(draft, item.positions)
         if self._flat_map and len(draft.places):
             draft = self._expanded(draft, item, enough)
         seconds = time.perf_counter() - began
         if len(draft.places):
-            draft = self._checked(draft, item.positions)
+            draft = self._checked(draft._replace(columns=self._as_sequences(draft.columns)), item.positions)
         return Made(self._finished(draft, item, start), draft.error, seconds)
 
     def mismatch(self, problem: object, positions: PositionMap, places: Ints) -> ValueError:
         return ValueError(f"{self._describe(positions, places)}: {problem}")
 
     def _filtered(self, draft: _Draft, positions: PositionMap) -> _Draft:
-        count = len(draft.places)
-        step, kept = _PADDED_FILTER_ROWS if self._decoded_pads else count, []
-        for start in range(0, count, step):
-            rows = slice(start, min(start + step, count))
-            places = draft.places[rows]
-            mask, error = self._call_filter(draft.columns, rows)
-            if error:
-                culprits = self._culprits(draft.columns, rows) if isinstance(error, Exception) else rows
-                error = noted(error, "filter", self._describe(positions, draft.places[culprits]))
-            else:
-                try:
-                    kept.append(kept_rows(mask, len(places)) + start)
-                except MismatchError as problem:
-                    error = self.mismatch(problem, positions, places)
-            if error:
-                draft = draft._replace(stop=int(places[0]), error=error)
-                break
+        assert self._filter
+        draft, kept = self._in_bulk(
+            "filter",
+            self._filter,
+            lambda mask, rows: kept_rows(mask, rows.stop - rows.start) + rows.start,
+            draft,
+            positions,
+        )
         chosen = np.concatenate([draft.places[:0], *kept])
-        if len(chosen) == count:
+        if len(chosen) == count_rows(draft.columns):
             return draft
         return draft._replace(columns=take(draft.columns, chosen), places=draft.places[chosen])
 
-    def _call_filter(self, columns: Columns, rows: slice) -> tuple[Any, BaseException | None]:
-        assert self._filter
-        (batch,) = batches_of(columns, self._decoded_pads, [rows])
-        try:
-            return self._filter(batch), None
-        except BaseException as error:  # Even SystemExit belongs to the caller, and not to our loop.
-            return None, error
+    def _mapped(self, draft: _Draft, positions: PositionMap) -> _Draft:
+        assert self._map
+        layout = Layout()
 
-    def _culprits(self, columns: Columns, rows: slice) -> slice:
-        """Narrow down the rows that the filter raises on. It is pure, so it may be called again."""
-        while (middle := (rows.start + rows.stop) // 2) > rows.start:
-            halves = slice(rows.start, middle), slice(middle, rows.stop)
-            if not (failing := next((half for half in halves if self._call_filter(columns, half)[1]), None)):
-                break
-            rows = failing
-        return rows
+        def checked(result: Any, rows: slice) -> Columns:
+            columns = as_columns(result, "map")
+            if (found := count_rows(columns)) != rows.stop - rows.start:
+                raise MismatchError(
+                    f"map must give one row for each of its {rows.stop - rows.start} records, "
+                    f"but gave {found}; for other numbers, use filter or flat_map"
+                )
+            return layout.fit(columns if self._flat_map else self._as_sequences(columns))
+
+        draft, parts = self._in_bulk("map", self._map, checked, draft, positions)
+        return draft._replace(columns=join(parts) if parts else {})
+
+    def _in_bulk(
+        self,
+        name: str,
+        function: UserFunction,
+        check: Callable[[Any, slice], T],
+        draft: _Draft,
+        positions: PositionMap,
+    ) -> tuple[_Draft, list[T]]:
+        """Call a function on batches of the records. Return those before any error, and its results."""
+
+        def call(rows: slice) -> tuple[Any, BaseException | None]:
+            (batch,) = batches_of(draft.columns, self._decoded_pads, [rows])
+            try:
+                return function(batch), None
+            except BaseException as error:  # Even SystemExit belongs to the caller, and not to our loop.
+                return None, error
+
+        count, results = len(draft.places), []
+        step = _PADDED_CALL_ROWS if self._decoded_pads else count
+        for start in range(0, count, step):
+            result, error = call(rows := slice(start, min(start + step, count)))
+            if error:
+                culprits = _culprits(call, rows) if isinstance(error, Exception) else rows
+                error = noted(error, name, self._describe(positions, draft.places[culprits]))
+            else:
+                try:
+                    results.append(check(result, rows))
+                except MismatchError as problem:
+                    error = self.mismatch(problem, positions, draft.places[rows])
+            if error:
+                return draft.before(int(draft.places[start]), error), results
+        return draft, results
+
+    def _as_sequences(self, columns: Columns) -> Columns:
+        """Do this before rows are held to one layout, since arrays such as `[1, n]` differ in shape."""
+        if self._pack or (self._bucket and self._bucket.by):
+            return as_sequences(columns, self._bucket.by if self._bucket else None)
+        return columns
 
     def _expanded(self, draft: _Draft, item: ColumnBatch, enough: Callable[[int], bool]) -> _Draft:
         flat_map, positions = self._flat_map, item.positions
@@ -151,8 +189,8 @@ class RowMaker:
                 error = noted(raised, "flat_map", self._describe(positions, place))
             else:
                 try:
-                    if columns := as_columns(result):
-                        parts.append(layout.fit(columns))
+                    if columns := as_columns(result, "flat_map"):
+                        parts.append(layout.fit(self._as_sequences(columns)))
                 except MismatchError as problem:
                     error = self.mismatch(problem, positions, place)
             if error:
@@ -167,12 +205,15 @@ class RowMaker:
         return draft._replace(columns=join(parts) if parts else {}, places=places)
 
     def _checked(self, draft: _Draft, positions: PositionMap) -> _Draft:
-        """Cut the rows off before the first record whose rows `pack` or `origin` cannot take."""
+        """Cut the rows off before the first record whose rows `pack`, `bucket` or `origin` cannot take."""
         try:
             for name in (FILE, RECORD, SOURCE) if self._origin else ():
                 if (name,) in draft.columns:
                     raise MismatchError(f"origin adds the column {name!r}, but the rows have that already")
-            misfit = self._pack and first_misfit(self._pack, draft.columns, self._pads)
+            if self._bucket:
+                misfit = bucketed.first_misfit(self._bucket, draft.columns, self._pads)
+            else:
+                misfit = packed.first_misfit(self._pack, draft.columns) if self._pack else None
         except MismatchError as problem:
             return draft.before(int(draft.places[0]), self.mismatch(problem, positions, draft.places[:1]))
         if not misfit:
@@ -194,6 +235,7 @@ class RowMaker:
         if self._origin and rows and not self._pack:
             files, numbers = item.positions.origins(draft.places)
             columns = columns | {(FILE,): self._paths[files], (RECORD,): numbers}
+            columns |= source_column(self._mixed_as, rows) if self._mixed_as and self._bucket else {}
         return RowBatch(
             item.epoch, columns, self._pads, rows, size, records, by_record.after_rows, (), by_record
         )
@@ -211,3 +253,13 @@ class RowMaker:
                 records = f"{len(found)} of the records {found[0]} to {found[-1]}"
             parts.append(f"{self._paths[file]}, {records}")
         return self._source + listed(parts, str)
+
+
+def _culprits(call: Callable[[slice], tuple[Any, BaseException | None]], rows: slice) -> slice:
+    """Narrow down the rows that a function raises on. It is pure, so it may be called again."""
+    while (middle := (rows.start + rows.stop) // 2) > rows.start:
+        halves = slice(rows.start, middle), slice(middle, rows.stop)
+        if not (failing := next((half for half in halves if call(half)[1]), None)):
+            break
+        rows = failing
+    return rows

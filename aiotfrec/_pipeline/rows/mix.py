@@ -7,13 +7,12 @@ import numpy as np
 from ..._errors import logger
 from ..._io.context import IOContext
 from ..._order.blocks import Ints
-from ..._order.mixing import MixSchedule
-from ..._order.row_state import MixPosition, reweighted
+from ..._order.row_state import MixPosition, reweighted, schedule_of
 from ..._rows.columns import Columns, PadValues, merge
 from ..._shown import shown
 from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
-from ..items import Leases, Rows
+from ..items import Leases
 from .feed import Feed, SharedColumns, Span
 
 _MAX_BLOCK_ROWS = 16384
@@ -58,19 +57,22 @@ class MixedRows:
 
 
 async def mix_rows(
-    inboxes: dict[str, Channel[Rows]],
+    feeds: dict[str, Feed],
     outbox: Channel[MixedRows],
     io: IOContext,
     spec: StreamSpec,
     sources: MixPosition,
+    shared: SharedColumns,
 ) -> None:
     """Send blocks of rows until every source has dropped out."""
-    shared, sent = SharedColumns(), 0
-    feeds = {name: Feed(inbox, spec, name, shared) for name, inbox in inboxes.items()}
+    sent = 0
     for feed in feeds.values():  # So that sources that disagree are found before the first batch.
         await feed.fill(1)
     while feeds:
-        names, schedule = list(feeds), _schedule(spec, sources, list(feeds))
+        names, schedule = (
+            list(feeds),
+            schedule_of(sources, spec.rank, spec.world_size) if len(feeds) > 1 else None,
+        )
         starved = None
         while starved is None:
             lease = await io.memory.groups.lease()
@@ -90,7 +92,9 @@ async def mix_rows(
                 sources, {name: spans for name, (_, spans) in zip(names, taken, strict=True)}, picks
             )
             del parts, taken
-            await outbox.put(MixedRows(columns, shared.pads, rows, positions, (lease,)))
+            await outbox.put(
+                MixedRows(columns, {} if spec.bucket else shared.pads, rows, positions, (lease,))
+            )
             sources, sent = positions.after(rows), sent + rows
         name = names[starved]
         if error := (feed := feeds.pop(name)).error:
@@ -99,16 +103,9 @@ async def mix_rows(
         if feeds:
             logger.warning("source %s has given its epochs, and drops out of the mix", shown(name))
         sources = sources | {name: replace(sources[name], position=feed.end or sources[name].position)}
-        sources = reweighted(sources, {name: sources[name].weight for name in feeds})
-
-
-def _schedule(spec: StreamSpec, sources: MixPosition, names: list[str]) -> MixSchedule | None:
-    if len(names) == 1:
-        return None
-    weights, counts = zip(
-        *((sources[name].weight, sources[name].rows - sources[name].since) for name in names), strict=True
-    )
-    return MixSchedule(weights, counts, spec.rank, spec.world_size)
+        sources = reweighted(
+            sources, {name: sources[name].weight for name in feeds}, spec.rank, spec.world_size
+        )
 
 
 def _block_rows(
@@ -118,7 +115,8 @@ def _block_rows(
     weights = [sources[name].weight for name in feeds]
     row_bytes = float(np.average([feed.row_bytes for feed in feeds.values()], weights=weights))
     rows = min(io.memory.group_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
-    whole = max(int(rows) // spec.batch_size, 1) * spec.batch_size - sent % spec.batch_size
+    size = 1 if spec.bucket else spec.batch_size
+    whole = max(int(rows) // size, 1) * size - sent % size
     return min(whole, _MAX_SCHEDULED_ROWS)
 
 

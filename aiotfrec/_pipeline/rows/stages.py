@@ -1,7 +1,7 @@
-"""The stages that turn records into rows. Calls of `filter` and `flat_map` overlap, and keep their order.
+"""The stages that turn records into rows. Calls of the caller's functions overlap, and keep their order.
 
-What `flat_map` makes of a record cannot be told in advance. So a task gets as many records as the last one
-suggests, and ends early once it has made too much; the rest of its records follow as a further task.
+What `map` or `flat_map` makes of a record cannot be told in advance. So a task gets as many records as the
+last one suggests, and ends early once it has made too much; the rest of its records follow as a further task.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from ..._tasks.channel import Channel
 from ..items import ColumnBatch, Decoded, EpochEnd, Rows
 from .maker import Made, RowMaker
 
-_TASK_SECONDS = 0.02  # of `flat_map`: short enough to share a slow function among the threads
+_TASK_SECONDS = 0.02  # in those two: short enough to share a slow function among the threads
 _GROWTH = 4
 
 
