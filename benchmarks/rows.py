@@ -1,25 +1,27 @@
-"""Row streams: packing beside Grain, filtering, episodes beside tf.data, wide mixes, and late resumes."""
+"""Row streams: packing, bucketing, tokenizing, filtering, episodes, wide mixes, and late resumes."""
 
 import argparse
 import multiprocessing
 import os
 import statistics
+import sysconfig
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 import aiotfrec
-from aiotfrec import FixedLenFeature, Mix, Pack, Shard, Shuffle, Source, VarLenFeature
+from aiotfrec import Bucket, FixedLenFeature, Mix, Pack, Shard, Shuffle, Source, VarLenFeature
 
 from measure import memory_bytes, print_header, print_row
-from workloads import TABULAR, WORKLOADS, Workload
+from workloads import TABULAR, WORKLOADS, Workload, log_uniform
 
 IDS = {"ids": VarLenFeature("int64")}
-PACKED_LENGTH = 2048
+PACKED_LENGTH, MAX_TOKENS = 2048, 4096
 SHUFFLED_FRAMES = 100_000
 
 
@@ -40,6 +42,22 @@ STEPS = {
     "action": VarLenFeature("float32"),
 }
 EPISODES = Workload("episodes", episodes, 256, STEPS | {"label": FixedLenFeature([], "int64")})
+
+
+def sentences(rng):
+    for length in np.clip(rng.lognormal(4.5, 0.8, 200_000), 1, 2048).astype(int):
+        yield {"ids": log_uniform(rng, 1, 50_257, length)}
+
+
+def texts(_):
+    """The modules of Python's own library, in pieces of a few thousand characters."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        text = path.read_text("utf-8")
+        yield from ({"text": text[at : at + 3000]} for at in range(0, len(text), 3000))
+
+
+SENTENCES = Workload("sentences", sentences, 0, IDS)
+TEXTS = Workload("texts", texts, 16, {"text": FixedLenFeature([], "bytes")})
 
 
 def compare(title, unit, contenders, rounds):
@@ -88,6 +106,75 @@ def packing(rounds):
     print_header("Packer", "Padding")
     for name, share in paddings.items():
         print_row(name, f"{share:.2%}")
+
+
+def bucketing(rounds):
+    import tensorflow as tf
+
+    files, fills, rows = SENTENCES.files(), {}, aiotfrec.count(SENTENCES.files())
+    tokens = sum(len(batch["ids"].values) for batch in aiotfrec.stream(files, IDS, batch_size=4096))
+
+    def counted(name, shapes):
+        shapes = list(shapes)
+        if sum(shape[0] for shape in shapes) != rows:
+            raise SystemExit(f"{name} did not give each of the {rows} rows once")
+        fills[name] = tokens / (len(shapes) * MAX_TOKENS)
+        return tokens
+
+    def ours():
+        batches = aiotfrec.stream(files, IDS, bucket=Bucket(MAX_TOKENS), shuffle=True)
+        return counted("aiotfrec", (batch["ids"].shape for batch in batches))
+
+    def theirs(name, parallel, parse_batches):
+        spec = {"ids": tf.io.RaggedFeature(tf.int64)}
+        data = tf.data.TFRecordDataset(files, num_parallel_reads=parallel).shuffle(8192, seed=0)
+        if parse_batches:
+            data = data.batch(256).map(lambda some: tf.io.parse_example(some, spec)["ids"], parallel)
+            data = data.unbatch().map(tf.identity)  # The map turns the rows' type from ragged to plain.
+        else:
+            data = data.map(lambda one: tf.io.parse_single_example(one, spec)["ids"], parallel)
+        longest = np.unique(np.geomspace(8, 2048, 60).astype(int)).tolist()  # steps of a tenth
+        sizes = [MAX_TOKENS // length for length in longest]
+        data = data.bucket_by_sequence_length(tf.size, [length + 1 for length in longest[:-1]], sizes)
+        return counted(name, (batch.shape for batch in data.prefetch(tf.data.AUTOTUNE)))
+
+    contenders = {"aiotfrec": ours}
+    for mode, parallel in (("serial", None), ("parallel", tf.data.AUTOTUNE)):
+        for parsing, parse_batches in (("one by one", False), ("in batches", True)):
+            name = f"tf.data, {mode}, parsed {parsing}"
+            contenders[name] = partial(theirs, name, parallel, parse_batches)
+    compare("Log-normal lengths into batches of 4,096 tokens", "Tokens", contenders, rounds)
+    print_header("Bucketing", "Share of the budget that holds tokens")
+    for name, fill in fills.items():
+        print_row(name, f"{fill:.1%}")
+
+
+def tokenizing(rounds):
+    from tokenizers import Tokenizer
+
+    files, tokenizer = TEXTS.files() * 3, Tokenizer.from_pretrained("openai-community/gpt2")
+    documents = [text.decode() for batch in aiotfrec.stream(files, batch_size=4096) for text in batch["text"]]
+
+    def in_bulk(records):
+        encodings = tokenizer.encode_batch([text.decode() for text in records["text"]])
+        return {"ids": [encoding.ids for encoding in encodings]}
+
+    def one_by_one(record):
+        return {"ids": [tokenizer.encode(record["text"].decode()).ids]}
+
+    def ours(**function):
+        pack = Pack(PACKED_LENGTH, overflow="split")
+        batches = aiotfrec.stream(files, TEXTS.features, batch_size=TEXTS.batch_size, pack=pack, **function)
+        return sum(np.count_nonzero(batch["ids_segment_ids"]) for batch in batches)
+
+    def alone(size):
+        parts = (tokenizer.encode_batch(documents[at : at + size]) for at in range(0, len(documents), size))
+        return sum(len(encoding.ids) for part in parts for encoding in part)
+
+    contenders = {"map and Pack": partial(ours, map=in_bulk)}
+    contenders |= {f"encode_batch alone, {size} at a time": partial(alone, size) for size in (64, 1024)}
+    contenders["flat_map and Pack"] = partial(ours, flat_map=one_by_one)
+    compare("GPT-2's tokenizer", "Tokens", contenders, rounds)
 
 
 def filtering(rounds):
@@ -213,7 +300,8 @@ def resuming(rounds):
 
 
 def main():
-    sections = {section.__name__: section for section in (packing, filtering, mixing, resuming, framing)}
+    parts = packing, bucketing, tokenizing, filtering, mixing, resuming, framing
+    sections = {section.__name__: section for section in parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)

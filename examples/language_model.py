@@ -18,7 +18,7 @@ from torch import nn
 
 import aiotfrec
 from aiotfrec import FixedLenFeature, Mix, Pack, Source
-from aiotfrec.torch import TFRecordDataset
+from aiotfrec.torch import TFRecordLoader
 
 LENGTH, WIDTH, HEADS = 128, 64, 4
 CHECKPOINT_STEPS = 20
@@ -32,18 +32,20 @@ def write_corpora(folder):
         aiotfrec.write_shards(folder / name / "train", paragraphs, 4)
 
 
-def tokenize(record):
-    return {"tokens": [np.frombuffer(record["text"], np.uint8).astype(np.int64)]}  # one row, a token a byte
+def tokenize(records):
+    """Give a token for each byte. A real tokenizer's `encode_batch` goes here."""
+    return {"tokens": [np.frombuffer(text, np.uint8).astype(np.int64) for text in records["text"]]}
 
 
-def make_dataset(folder, **options):
-    return TFRecordDataset(
+def make_loader(folder, **options):
+    return TFRecordLoader(
         Mix({"code": Source(folder / "code", 3), "prose": Source(folder / "prose", 1)}),
         {"text": FixedLenFeature([], "bytes")},
-        flat_map=tokenize,
+        map=tokenize,
         pack=Pack(LENGTH, overflow="split"),
         shuffle=True,
         batch_size=8,
+        gather_state=True,
         **options,
     )
 
@@ -67,12 +69,11 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(logits[:, :-1][has_next], tokens[:, 1:][has_next])
 
 
-def save(checkpoint, model, optimizer, dataset):
+def save(checkpoint, model, optimizer, loader):
     """Each rank has a position of its own, so the checkpoint holds a list of them all."""
-    states = [None] * dist.get_world_size()
-    dist.all_gather_object(states, dataset.state_dict())
+    states = loader.state_dict()
     if dist.get_rank() == 0:
-        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "dataset": states}
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loader": states}
         torch.save(saved, f"{checkpoint}.unfinished")
         os.replace(f"{checkpoint}.unfinished", checkpoint)
 
@@ -87,21 +88,20 @@ def train(folder, steps, after_step=None):
     torch.manual_seed(0)
     model = Model()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    dataset = make_dataset(folder, epochs=None, steps=steps)  # Endless, so no rank runs out before another.
+    loader = make_loader(folder, epochs=None, steps=steps)  # Endless, so no rank runs out before another.
     if checkpoint.exists():
         saved = torch.load(checkpoint)
-        for name, part in {"model": model, "optimizer": optimizer, "dataset": dataset}.items():
+        for name, part in {"model": model, "optimizer": optimizer, "loader": loader}.items():
             part.load_state_dict(saved[name])
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    for batch in dataset:
+    for done, batch in enumerate(loader, loader.batches_done + 1):
         optimizer.zero_grad()
         loss = parallel(batch)
         loss.backward()
         optimizer.step()
-        done = dataset.state_dict()["step"] + 1
         if done % CHECKPOINT_STEPS == 0 or done == steps:
-            save(checkpoint, model, optimizer, dataset)
+            save(checkpoint, model, optimizer, loader)
             if dist.get_rank() == 0:
                 print(f"step {done}: loss {loss.item():.2f}", flush=True)
         if after_step:

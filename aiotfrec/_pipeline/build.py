@@ -46,6 +46,7 @@ P = ParamSpec("P")
 # The contexts of the sources, the batches, and how to find out what makes a batch of no rows.
 _Batches: TypeAlias = tuple[list[IOContext], Channel[BatchGroup], Callable[[], Awaitable[Callable[[], Any]]]]
 
+_COLUMNS_PER_ROW = 16
 _RAW_QUEUE_ITEMS = 64  # Enough for small files to fill a decode task. `Memory.records` bounds the bytes.
 
 
@@ -72,7 +73,7 @@ async def run_stream(
 def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
     """... ─▶ batch, where each record is one row"""
     spec = plan.spec
-    columns = _decoded(io, plan, spec.batch_size, spec.origin)
+    columns = _decoded(io, plan, spec.batch_size)
     cutter = OriginCutter(plan.decoder) if spec.origin else plan.decoder
     if spec.origin:
         columns = _start(io, add_origins, columns, plan.files)
@@ -108,12 +109,14 @@ def _row_batches(io: IOContext, spec: StreamSpec, plans: dict[str, SourcePlan], 
     return parts, batches, partial(_blank_rows, io, plans)
 
 
-def _decoded(io: IOContext, plan: SourcePlan, batch_size: int | None, identify: bool) -> Channel[Decoded]:
+def _decoded(io: IOContext, plan: SourcePlan, batch_size: int) -> Channel[Decoded]:
     """read ─▶ order ─▶ decode ─▶ skip"""
     records: Channel[Raw] = Channel(_RAW_QUEUE_ITEMS)
     read = read_blocks if plan.table else read_files
     io.tasks.spawn(_run(partial(read, records, io, plan), records), "source")
-    decoding = _start(io, submit_decodes, records, io, plan.decoder, batch_size, identify, plan.seed)
+    as_rows = plan.spec.is_row_stream
+    identify = as_rows or plan.spec.origin
+    decoding = _start(io, submit_decodes, records, io, plan.decoder, batch_size, as_rows, identify, plan.seed)
     columns = _start(io, collect_decodes, decoding, io)
     columns = _start(io, raise_failures, columns, plan.source.files.skip)
     if plan.source.files.skip:
@@ -124,7 +127,11 @@ def _decoded(io: IOContext, plan: SourcePlan, batch_size: int | None, identify: 
 def _rows(io: IOContext, plan: SourcePlan) -> Channel[Rows]:
     """... ─▶ rows ─▶ groups"""
     pool = RowPool(io, RowMaker(plan))
-    making = _start(io, submit_rows, _decoded(io, plan, None, identify=True), pool)
+    # Each column costs every stage some Python, however few its rows. So very wide records go by the batch.
+    least = (
+        1 if pool.maker.expands else min(len(plan.decoder.fields) // _COLUMNS_PER_ROW, plan.spec.batch_size)
+    )
+    making = _start(io, submit_rows, _decoded(io, plan, least or 1), pool)
     rows = _start(io, collect_rows, making, io, pool)
     if plan.group_size:
         groups = _start(io, gather_groups, rows, io, plan)

@@ -47,7 +47,7 @@ def test_ddp_killed_on_two_ranks_and_resumed_on_three(need, fashion, tmp_path):
         return torchrun(ranks, DRIVER, tmp_path, fashion, tmp_path, last_step)
 
     assert run(2, 230).returncode != 0
-    saved_step = torch.load(tmp_path / "checkpoint.pt")["dataset"]["step"]
+    saved_step = torch.load(tmp_path / "checkpoint.pt")["loader"]["step"]
     result = run(3, -1)
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"test accuracy: ([\d.]+)% of 10000", result.stdout)[1]) >= 80
@@ -87,11 +87,11 @@ def segments_of(batch):
 def test_a_language_model_killed_on_three_ranks_and_resumed_on_two(need, tmp_path):
     torch = need.module("torch")
     need.loopback()
-    from language_model import LENGTH, make_dataset
+    from language_model import LENGTH, make_loader
 
     killed = torchrun(3, LANGUAGE_DRIVER, tmp_path, tmp_path, 27)
     assert "SIGKILL" in killed.stderr, killed.stderr
-    assert [state["step"] for state in torch.load(tmp_path / "checkpoint.pt")["dataset"]] == [19] * 3
+    assert [state["step"] for state in torch.load(tmp_path / "checkpoint.pt")["loader"]] == [19] * 3
     result = torchrun(2, LANGUAGE_DRIVER, tmp_path, tmp_path, -1)
     assert result.returncode == 0, result.stderr
 
@@ -108,8 +108,8 @@ def test_a_language_model_killed_on_three_ranks_and_resumed_on_two(need, tmp_pat
     assert last < resumed < first - 1
 
     # What it trained on, and what its last checkpoint has left of the first epoch, make up the corpora.
-    states = torch.load(tmp_path / "checkpoint.pt")["dataset"]
-    for batch in make_dataset(tmp_path, state=states):
+    states = torch.load(tmp_path / "checkpoint.pt")["loader"]
+    for batch in make_loader(tmp_path, state=states):
         seen.update(segments_of(batch))
     corpora = aiotfrec.stream([tmp_path / "code", tmp_path / "prose"], batch_size=1000)
     texts = [text for batch in corpora for text in batch["text"]]

@@ -42,19 +42,17 @@ async def submit_decodes(
     outbox: Channel["DecodeTask | EpochEnd"],
     io: IOContext,
     decoder: AnyDecoder,
-    batch_size: int | None,
+    batch_size: int,
+    as_rows: bool,
     identify: bool,
     seed: int,
 ) -> None:
     """Start a task for each group of batches. `Memory.groups` limits how far decoding runs ahead.
 
-    With no `batch_size`, records are cut anywhere. With `identify`, their positions can give their origins.
-    `seed` is for random crops and flips.
+    `as_rows` says that batches are cut later, and `batch_size` is only the least that a task should get.
+    With `identify`, the records' positions can give their origins. `seed` is for random crops and flips.
     """
-    pool, pending = (
-        _DecoderPool(io, decoder, bool(batch_size), identify, seed),
-        _PendingRecords(batch_size or 1),
-    )
+    pool, pending = _DecoderPool(io, decoder, not as_rows, identify, seed), _PendingRecords(batch_size)
 
     async def submit(flush: bool) -> None:
         # A small task waits for more records, but only for those that are already in the inbox.
