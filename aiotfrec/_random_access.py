@@ -180,7 +180,7 @@ def open_indexed(
     """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`.
 
     With `raw`, nothing is decoded: a batch is a `list[bytes]` of payloads of any kind, as from `records`.
-    A `Source` may have neither `filter` nor `flat_map`. With a `subset`, numbers count within that.
+    A `Source` may have no `filter`, `map` or `flat_map`. With a `subset`, numbers count within that.
     """
     options: StreamOptions = {
         "compression": compression,

@@ -36,8 +36,9 @@ def read(
 
     files: as for `stream`, so also a `Source` or a `Mix`.
     text: the columns to give as strings, and not as bytes.
-    options: those of `stream`, but for `transform`. A batch has about 4 MiB of records by default.
-        With `flat_map`, `pack` or a TFDS source, the call waits for the first batch, which gives the schema.
+    options: those of `stream`, but for `transform` and `bucket`. A batch has about 4 MiB of records by
+        default. With `map`, `flat_map`, `pack` or a TFDS source, the call waits for the first batch, which
+        gives the schema.
     """
     if options.get("transform") is not None:
         raise TypeError("arrow.read takes no transform; apply it to the reader's batches")

@@ -63,7 +63,8 @@ def read_tfrecords(
     in length a list column, without padding. Each task always yields the same tables, so
     Ray may retry it.
 
-    A `Source` may have no `filter`, `flat_map` or `subset`. Nested columns get names such as "steps/action".
+    A `Source` may have no `filter`, `map`, `flat_map` or `subset`.
+    Nested columns get names such as "steps/action".
     """
     _check_keywords(read_tfrecords, read_options, ray.data.read_datasource)
     source = TFRecordDatasource(

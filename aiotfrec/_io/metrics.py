@@ -40,7 +40,7 @@ class Stats:
     bottleneck: "storage", "decoding", "transform" or "consumer".
     stages: figures for each stage. Their names may change between releases.
     truncated: rows that `Pack(overflow="truncate")` has cut short.
-    padding: the share of padding in the rows that have been packed, from 0 to 1.
+    padding: the share of padding in the rows that have been packed or bucketed, from 0 to 1.
     sources: figures for each source of a `Mix`.
     """
 

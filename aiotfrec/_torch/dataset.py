@@ -27,7 +27,8 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
     Unless you need workers, prefer `TFRecordLoader`, which also suits Lightning and Accelerate.
 
     `shard="auto"` takes the rank from `torch.distributed`, or else from the environment;
-    `None` gives every process all the data. It is indexed unless you say otherwise.
+    `None` gives every process all the data. It is indexed unless you or a state say otherwise,
+    but for a row stream with `shard=None`, which is indexed where `stream` would be.
     Numeric arrays become tensors without a copy; a `Ragged` and bytes stay as they are.
     `num_workers=0` is usually the fastest, since the stream has threads of its own.
     Workers divide the rank's batches; in a row stream they act as further ranks, and share `steps`.
