@@ -136,7 +136,8 @@ async def list_files(io: IOContext, spec: FileSpec, whole: bool = True) -> list[
         found = await find_files(io.storage, spec.patterns)
         files = all_files(found)
         if whole and (faults := await find_faults(io.storage, found)):
-            raise faults.error(files, "A list of files is read as it is given, such as this error's .files")
+            way_out = "A list of files is read as it is given; in Python, this error's .files is that list"
+            raise faults.error(files, way_out)
     if spec.compression != "auto":
         files = [replace(file, compression=spec.compression) for file in files]
     if spec.known is None:

@@ -13,7 +13,7 @@ from .._errors import FileSetError
 from .._format.framing.index import SIDECAR_HEADER_BYTES, SIDECAR_SUFFIX, indexed_size, parse_index
 from .._storage.files import File
 from .._storage.storage import Storage
-from .._storage.urls import is_url, public, split_query
+from .._storage.urls import found_path, is_url, public, split_query
 from .._tasks.parallel import map_parallel
 from . import names
 from .find import Found, all_files, as_given
@@ -140,22 +140,23 @@ async def _contradicted(storage: Storage, found: Sequence[Found], named: list[Fi
     """Hold files to the sizes in their sidecars. One that was cut between two records shows no other sign."""
     beside = await _existing(storage, [(file, file.name + SIDECAR_SUFFIX) for file in named])
     listed = (sidecar for part in found for sidecar in part.sidecars)
-    sidecars = {each.path.removesuffix(SIDECAR_SUFFIX): each for each in (*listed, *beside) if each}
+    # By address, since a file's path may be relative where its sidecar's is not.
+    sidecars = {found_path(each.address): each for each in (*listed, *beside) if each}
 
     async def problem(file: File) -> str | None:
-        read = partial(storage.read_range, sidecars[file.path], 0)
+        if not (sidecar := sidecars.get(found_path(file.address) + SIDECAR_SUFFIX)):
+            return None
+        read = partial(storage.read_range, sidecar, 0)
         with contextlib.suppress(OSError):  # An index that is broken or cannot be read says nothing.
             size = indexed_size(await read(SIDECAR_HEADER_BYTES))
-            if size not in (None, file.size) and parse_index(
-                await read(sidecars[file.path].size), size or 0, None
-            ):
+            if size not in (None, file.size) and parse_index(await read(sidecar.size), size or 0, None):
                 return (
                     f"{file.path} has {file.size} bytes, but its sidecar index was made for {size}; copy the "
                     "shard again, or, if it was changed on purpose, run `aiotfrec index` on it"
                 )
         return None
 
-    files = [file for file in all_files(found) if file.path in sidecars]
+    files = all_files(found) if sidecars else []
     return list(filter(None, await map_parallel(problem, files, storage.max_requests)))
 
 

@@ -12,6 +12,7 @@ import pytest
 import aiotfrec
 import aiotfrec.arrow
 from aiotfrec import FileSetError, Mix, Shard, Shuffle, Source
+from aiotfrec._cli import _run
 from aiotfrec._listing.globbing import fitting_digits
 
 from support import ID, batches, example, framed, head_and_state, ids, refused
@@ -146,6 +147,15 @@ def test_a_shard_that_its_sidecar_contradicts(root, tmp_path, lay_out, pattern, 
     assert len(ids(f"{root}/{pattern}")) == len(whole) - 2 + left
 
 
+@pytest.mark.parametrize("pattern", ["d", "d/*", "d/t@2", "./d/../d/t@2"])
+def test_a_sidecar_is_found_by_a_relative_path(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    paths = aiotfrec.write_shards("d/t", map(example, range(4)), 2, index=True)
+    os.truncate(paths[1], os.path.getsize(paths[1]) // 2)
+    assert ids(refused(pattern, "run `aiotfrec index`")) == [0, 1, 2]
+    assert _run(["verify", *paths]) == 1
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -192,5 +202,5 @@ def test_the_errors_files_keep_a_login_but_do_not_show_it():
 def test_a_dict_is_no_list_of_files():
     with pytest.raises(ValueError, match=r"aiotfrec\.Mix"):
         aiotfrec.stream({"a": 0.9, "b": 0.1}, ID)
-    with pytest.raises(ValueError, match=r"holds an object of type tuple$"):
+    with pytest.raises(ValueError, match=r"not \[\(.https://\*\*\*., 1\)\]$"):
         aiotfrec.count([("https://user:hunter2@host/a", 1)])

@@ -148,14 +148,20 @@ def test_ctrl_c_at_any_line_leaves_one_set_and_no_hidden_file(url, monkeypatch, 
     new, tracer = content(url), sys.gettrace()
     write_shards(f"{url}/train", OLD[:2], 2, index=True)
     old = content(url)
-    for point in itertools.count(count, 11 if "://" in url else 3):
-        _try_rename.cache_clear()
+
+    def interrupted_write(point):
+        """A tracer that raises can leave an exception as being handled. A generator keeps that to itself."""
         left = interrupt_at(point)
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 write_shards(f"{url}/train", NEW[:count], max_bytes=1, index=True)
         finally:
             sys.settrace(tracer)
+        yield left
+
+    for point in itertools.count(count, 11 if "://" in url else 3):
+        _try_rename.cache_clear()
+        (left,) = interrupted_write(point)
         now = content(url)
         assert now in (old, new), point
         assert "://" in url or len(os.listdir(url)) == len(now), point

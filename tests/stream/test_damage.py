@@ -182,7 +182,7 @@ def test_damage_newer_than_a_state_in_file_order_loses_only_itself(tmp_path, tak
 @pytest.mark.parametrize("older_damage", [False, True])
 def test_damage_newer_than_a_state_in_a_shuffle_is_exact_or_refused(tmp_path, older_damage):
     options = {"batch_size": 4, "shuffle": Shuffle(window_bytes=500_000), "on_corrupt": "skip"}
-    outcomes = set()
+    options["indexed"], outcomes = False, set()
     for record in range(1, 50, 3):
         (path,) = make_files(tmp_path, [50], padding=30_000)
         if older_damage:

@@ -25,6 +25,7 @@ def test_an_endless_stream_has_the_length_of_its_steps(tmp_path, options):
 def test_records_shows_only_the_options_that_it_takes():
     shown, of_stream = (inspect.signature(each).parameters for each in (aiotfrec.records, aiotfrec.stream))
     refused = {"flat_map": len, "pack": Pack(4), "pad_remainder": True, "origin": True}
+    refused |= {"map": len, "bucket": aiotfrec.Bucket(4)}
     assert of_stream.keys() - shown.keys() == {*refused, "features", "sequence_features"}
     for name, value in refused.items():
         with pytest.raises(ValueError, match=f"{name} needs columns"):
