@@ -122,8 +122,9 @@ async def _read_shares(
     def steps(readers: RecordReaders) -> Iterator[_Share | _Block | EpochEnd]:
         for share, end in shares:
             yield share
-            epoch = EpochPlan(table, subset, shuffle, plan.spec.even, share.epoch)
+            epoch = None  # Where ranks take turns at a few records, most shares are empty.
             for segment in share.segments:
+                epoch = epoch or EpochPlan(table, subset, shuffle, plan.spec.even, share.epoch)
                 windows = epoch.windows(share.first_world_size, segment)
                 reader_for = open_blocks(readers, plan.files, plan.source.files.skip)
                 yield from (
@@ -132,7 +133,7 @@ async def _read_shares(
             yield end
 
     with RecordReaders(io, width, compact=shuffle is not None) as readers:
-        upcoming = look_ahead(steps(readers), io, width)
+        upcoming = look_ahead(steps(readers), io, width, lambda step: isinstance(step, EpochEnd))
         for share in upcoming:
             assert isinstance(share, RankEpoch | _LegShare)
             sender = _EpochSender(outbox, io, share)

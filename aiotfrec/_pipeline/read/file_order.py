@@ -72,7 +72,7 @@ async def read_files(outbox: Channel[Raw], io: IOContext, plan: SourcePlan) -> N
     )
     width = max(min(shuffle.interleave, files), 1) if shuffle else 1
     with RecordReaders(io, width, compact=shuffle is not None) as readers:
-        opened = look_ahead(_open_runs(readers, plan, partly_read), io, width)
+        opened = look_ahead(_open_runs(readers, plan, partly_read), io, width, lambda run: run is None)
         for share in _shares(plan):
             runs, start = (run for run in takewhile(bool, opened) if run), share.start
             if shuffle:

@@ -20,15 +20,26 @@ from ..items import Raw, RecordBatch
 T = TypeVar("T")
 
 _OPENED_AT_ONCE = 32  # So that their reads can be batched.
+_FIRST_EPOCHS = 4
 
 
-def look_ahead(items: Iterable[T], io: IOContext, width: int) -> Iterator[T]:
-    """Make items before they are needed. Opening a reader is what starts its reads."""
-    items = iter(items)
-    made = deque(islice(items, io.look_ahead + width))
-    while made:
-        made.extend(islice(items, _OPENED_AT_ONCE))
+def look_ahead(items: Iterable[T], io: IOContext, width: int, ends_epoch: Callable[[T], bool]) -> Iterator[T]:
+    """Make items before they are needed. Opening a reader is what starts its reads.
+
+    The lead in epochs grows with those that have passed, or a tiny set would start by planning a hundred.
+    """
+    items, made = iter(items), deque[T]()
+    spare_epochs = _FIRST_EPOCHS
+    while True:
+        room = io.look_ahead + width + _OPENED_AT_ONCE - len(made)
+        for item in islice(items, room if spare_epochs else 0):
+            made.append(item)
+            if not (spare_epochs := spare_epochs - ends_epoch(item)):
+                break
+        if not made:
+            return
         for _ in range(min(_OPENED_AT_ONCE, len(made))):
+            spare_epochs += 2 * ends_epoch(made[0])
             yield made.popleft()
 
 
