@@ -36,9 +36,11 @@ def test_other_options_may_change(files, indexed):
 
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("taken", [0, 4, 10])
-def test_a_state_from_a_later_first_epoch_never_ends_in_silence(files, indexed, taken):
+def test_an_old_state_from_a_later_first_epoch_never_ends_in_silence(files, indexed, taken):
     options = OPTIONS | {"indexed": indexed}
     head, state = head_and_state(files, taken, first_epoch=5, **options)
+    assert state.pop("first_epoch") == 5
+    state["version"] = 1
     with pytest.raises(ValueError, match=r"in epoch 5.*first_epoch"):
         stream(files, ID, state=state, **options)
     whole = batches(files, first_epoch=5, **options)
@@ -81,7 +83,16 @@ def test_other_files_are_named(files):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"position": {}}, {"step": -1}, {"files": 3}, {"order": 1}]
+    "change",
+    [
+        {"version": 2},
+        {"version": 4},
+        {"first_epoch": -1},
+        {"position": {}},
+        {"step": -1},
+        {"files": 3},
+        {"order": 1},
+    ],
 )
 def test_a_damaged_state_is_refused(files, change):
     with pytest.raises(ValueError, match="the state"):

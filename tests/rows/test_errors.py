@@ -61,8 +61,8 @@ def test_a_wrong_mask(files, mask):
         ({"id": b"text"}, "'id'.*put it in a list"),
         ({"id": [b"text", 1]}, "'id'.*strings and other"),
         ({"id": [[1], [0.5]]}, "'id'.*different dtypes"),
-        ({"id": [np.ones((2, 2))]}, "'id'.*1-D"),
-        ([{"id": 1}], "dict of columns or None, not a list"),
+        ({"id": [np.ones((2, 2)), np.ones((2, 3))]}, "'id'.*differ only in their first size"),
+        ([{"id": 1}], "dict of columns, not a list"),
     ],
 )
 @pytest.mark.parametrize("limits", [Limits(), Limits(buffer_bytes=1)], ids=["roomy", "tight"])

@@ -109,7 +109,8 @@ def test_the_generator_depends_on_the_seed_the_epoch_and_the_identity(files):
         (Shuffle(rows=9), 3),
         (Shuffle(rows=1 << 70), 100),
         (Shuffle(window_bytes=1 << 70), 100),
-        (Shuffle(window_bytes=100), 5),
+        (Shuffle(window_bytes=4 * 3 * (8 + 24)), 4),
+        (Shuffle(window_bytes=4 * 3 * (8 + 24) + 1), 5),
         (Shuffle(0, 1, rows=30), 10),
     ],
 )
@@ -129,14 +130,17 @@ def test_a_group_closes_after_the_record_that_fills_it_or_with_the_epoch(files, 
     assert any(sorted(got[half]) != sorted(plain[half]) for half in halves)
 
 
-def test_the_default_group_has_8192_rows_and_counts_each_occurrence_of_bytes(files):
+def test_the_default_group_has_8192_rows_and_1024_records_and_counts_each_occurrence_of_bytes(tmp_path):
+    files = make_files(tmp_path, [2100])
+
     def records_in_group(rows, text, shuffle):
         with stream(files, ID, flat_map=lambda _: {"text": [text] * rows}, shuffle=shuffle) as source:
             next(source)
         return source.state_dict()["sources"][""]["group"][0]
 
-    assert records_in_group(1024, b"", True) == records_in_group(1024, b"", False) == 8
-    assert records_in_group(100, b"x" * 100, Shuffle(window_bytes=50_000)) == 5
+    assert records_in_group(4, b"", True) == records_in_group(4, b"", False) == 2048
+    assert records_in_group(64, b"", True) == records_in_group(64, b"", False) == 1024
+    assert records_in_group(100, b"x" * 100, Shuffle(window_bytes=5 * 100 * (100 + 24))) == 5
 
 
 def test_a_skipped_record_gives_no_row(tmp_path):

@@ -80,9 +80,11 @@ def test_best_fit_longest_first(one, lengths, width, overflow, most, shuffle):
     got = segments(batch, "x")
     assert all(list(row) == list(range(1, len(row) + 1)) for row in got)
     assert sorted(flat(row.values() for row in got)) == pieces
-    assert sorted(list(map(len, row.values())) for row in got) == plain_best_fit(
-        map(len, pieces), width, most or 999
-    )
+    sizes = [list(map(len, row.values())) for row in got]
+    if not shuffle:  # Packed rows, and their segments, come in the order of the input.
+        assert [list(row.values()) for row in got] == sorted(sorted(row.values()) for row in got)
+        sizes = [sorted(row, reverse=True) for row in sizes]
+    assert sorted(sizes) == plain_best_fit(map(len, pieces), width, most or 999)
     assert stats.truncated == (overflow == "truncate") * sum(length > width for length in lengths)
     assert stats.padding == pytest.approx((batch["x"] == 0).mean())
 
@@ -111,7 +113,8 @@ def test_lengths_of_32_to_1024_pad_under_half_a_percent_and_packed_rows_are_perm
     (plain, stats), (shuffled, _) = (packed(one, {"x": rows}, Pack(2048), shuffle=s) for s in (False, True))
     assert stats.padding < 0.005
     longest = [batch["x_positions"].max(axis=1).tolist() for batch in (plain, shuffled)]
-    assert longest[0] == sorted(longest[1], reverse=True) != longest[1]
+    assert sorted(longest[0]) == sorted(longest[1]) and longest[0] != longest[1]
+    assert abs(np.corrcoef(longest[1], range(len(longest[1])))[0, 1]) < 0.2
 
 
 def test_features_are_packed_without_flat_map_and_bytes_are_padded_empty(tmp_path):
@@ -119,8 +122,8 @@ def test_features_are_packed_without_flat_map_and_bytes_are_padded_empty(tmp_pat
     path = write(tmp_path / "a", map(aiotfrec.encode_example, rows))
     features = {"x": VarLenFeature("bytes"), "y": VarLenFeature("int64")}
     (batch,) = stream(Mix({"a": Source(path)}), features, pack=Pack(4), origin=True)
-    assert segments(batch, "x", b"") == [{1: [b"a\0"] * 3, 2: [b"a\0"]}, {1: [b"a\0"] * 2}]
-    assert batch["y"].tolist() == [[3, 3, 3, 1], [2, 2, 0, 0]]
+    assert segments(batch, "x", b"") == [{1: [b"a\0"], 2: [b"a\0"] * 3}, {1: [b"a\0"] * 2}]
+    assert batch["y"].tolist() == [[1, 3, 3, 3], [2, 2, 0, 0]]
     assert [name for name in batch if name.startswith("_")] == ["_source"]
 
 
@@ -152,8 +155,12 @@ def test_a_row_that_is_too_long_is_a_decode_error_even_under_skip(files):
 @pytest.mark.parametrize(
     ("columns", "pack", "problem"),
     [
-        ({"x": [[1]], "y": [1]}, Pack(4), "'y' is not"),
-        ({"x": aiotfrec.Ragged(aiotfrec.Ragged([1], [0, 1]), [0, 1])}, Pack(4), "'x' is not"),
+        ({"x": [[1]], "y": [1]}, Pack(4), "sequence in each row of column 'y'"),
+        (
+            {"x": aiotfrec.Ragged(aiotfrec.Ragged([1], [0, 1]), [0, 1])},
+            Pack(4),
+            "column 'x': a one-level Ragged",
+        ),
         ({"x": [[1]], "x_positions": [[1]]}, Pack(4), "'x_positions'"),
         ({"x": [[1]]}, Pack({"y": 4}), "lengths for"),
         ({"x": [[1]], "y": [[1, 2]]}, Pack(4, concatenate=True), "equal lengths"),

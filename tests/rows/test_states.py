@@ -41,7 +41,7 @@ def states_of(files, world_size, count=2, **options):
 )
 def test_what_a_state_binds(files, change, word):
     (state,) = states_of(files, 1)
-    assert state["version"] == 2
+    assert state["version"] == 3
     with pytest.raises(ValueError, match=word):
         next(stream(files, ID, state=state, **OPTIONS | {"indexed": True} | change))
 
@@ -55,9 +55,8 @@ def test_a_changed_function_is_noticed_in_an_inherited_group_and_its_source_is_n
 
 def test_foreign_states(files):
     plain, two, three = head_and_state(files, 1)[1], states_of(files, 2), states_of(files, 3)
-    assert (
-        plain["version"] == 1 and "rows" not in head_and_state(files, 1, shuffle=True)[1]["order"]["shuffle"]
-    )
+    assert plain["version"] == 3
+    assert "rows" not in head_and_state(files, 1, shuffle=True)[1]["order"]["shuffle"]
     for state, word in [
         (plain, "this one has one"),
         ([], "incomplete"),
@@ -69,8 +68,9 @@ def test_foreign_states(files):
         ([two[0], states_of(files, 2, shuffle=True)[1]], "shuffle="),
         (states_of(files[::-1], 2), "other files"),
         (states_of(Mix({"a": Source(files)}), 1), "mix="),
-        (states_of(files, 2, indexed=False), "only an indexed stream"),
-        (two[0] | {"version": 3}, "version 3"),
+        (states_of(files, 2, indexed=False), "indexed=False"),
+        (two[0] | {"version": 4}, "version 4"),
+        (two[0] | {"version": 1}, "version 2"),
     ]:
         with pytest.raises(ValueError, match=word):
             ids(files, state=state, indexed=True, **OPTIONS)
@@ -140,6 +140,8 @@ def test_a_state_of_the_wrong_form_is_a_value_error_or_does_no_harm(inherited, w
         for value in (..., "?", -1, float("inf")) if path[:2] != ("sources", "a") else ():
             if value is ... and path[-2:-1] in (("legs",), (2,)):  # This leaves a state with fewer records.
                 continue
+            if (path[-1], value) == ("owed", -1):  # A source may well be a row ahead.
+                continue
             try:
                 got = batches(mix, state=[changed(first, path, value), second], **options)
             except ValueError as error:
@@ -152,6 +154,9 @@ def test_a_state_of_the_wrong_form_is_a_value_error_or_does_no_harm(inherited, w
     [
         (("group", 3), 99),
         (("group", 0), 99),
+        (("group", 4), 99),
+        (("group", 5), 99),
+        (("owed",), 99),
         (("since",), 99),
         (("rows",), 99),
         (("position", "legs", 0, 0), 99),
