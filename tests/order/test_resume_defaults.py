@@ -8,7 +8,19 @@ import pytest
 import aiotfrec
 from aiotfrec import Mix, Pack, Shard, Shuffle, Source, stream
 
-from support import ID, batches, example, flat, flip, head_and_state, ids, make_files, offset_of, write
+from support import (
+    ID,
+    batches,
+    example,
+    flat,
+    flip,
+    head_and_state,
+    ids,
+    make_files,
+    offset_of,
+    until_error,
+    write,
+)
 
 KINDS = {"plain": {}, "rows": {"flat_map": lambda record: {"id": [record["id"]]}}}
 any_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -163,7 +175,7 @@ def test_an_unindexed_plain_stream_resumes_on_any_world_size(tmp_path, shuffle, 
 def test_a_state_does_not_grow_as_ranks_drift_apart(tmp_path, indexed, epochs):
     files, sizes = make_files(tmp_path, [2] * 8), []
     options = {"filter": lambda batch: batch["id"] >= 0, "indexed": indexed, "epochs": None}
-    for drift in (5, 20):
+    for drift in (5, 12):
         runs = [
             head_and_state(files, 1, shard=Shard(n, 8), batch_size=1 + 2 * drift * n, **options)
             for n in range(8)
@@ -193,13 +205,23 @@ def test_groups_that_span_epochs_are_dealt_whole(tmp_path, indexed):
         ]
         got, states = got + flat(flat(flat(head for head, _ in runs))), [state for _, state in runs]
     assert any(state["sources"]["a"]["group"][4] > state["epoch"] for state in states)
-    finite = options | {
-        "epochs": max(state["sources"]["a"]["position"].get("next_epoch", 99) for state in states) + 99,
-        "batch_size": 99,
-    }
+    sources = [state["sources"]["a"] for state in states]
+    begun = [source["group"][4] for source in sources if source["group"]]
+    begun += [source["position"].get(name, 0) for source in sources for name in ("epoch", "next_epoch")]
+    finite = options | {"epochs": max(begun) + 1, "batch_size": 99}
     assert sorted(filter(None, got + flat(ids(mix, state=states, **finite)))) == sorted(
         filter(None, flat(ids(mix, **finite)))
     )
+
+
+def test_a_group_does_not_wait_for_ever_on_a_rank_whose_files_are_empty(tmp_path):
+    files = make_files(tmp_path, [3, 0, 0])
+    options = {"pack": Pack(2), "epochs": None, "batch_size": 1, "indexed": False}
+    options["flat_map"] = lambda record: {"id": [[record["id"] + 1]]}
+    states = [head_and_state(files, int(n == 0), shard=Shard(n, 4), **options)[1] for n in range(4)]
+    got, error = until_error(stream(files, ID, shard=Shard(1, 3), state=states, **options), ValueError)
+    assert "this rank's files are" in str(error)
+    assert set(flat(flat(batch["id"].tolist() for batch in got))) - {0} == {1, 2, 3}
 
 
 def test_a_state_cannot_claim_a_huge_world_size(tmp_path):

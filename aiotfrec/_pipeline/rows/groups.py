@@ -23,7 +23,8 @@ from ..._tasks.limiter import Lease
 from ..items import EpochEnd, RowBatch, Rows, release
 from ..planning import SourcePlan
 
-_IDLE_RECORDS = 1000  # without a token, after which a group no longer waits for more
+# A group waits for tokens for at most so many records, or so many epochs beyond a round of turns.
+_IDLE_RECORDS = _IDLE_EPOCHS = 1000
 
 
 @dataclass(slots=True)
@@ -67,13 +68,17 @@ class Group:
                 self.tokens, self.idle = self.tokens + tokens, 0
         return end
 
-    def outlasts(self, following: RowPosition, pack: Pack | None) -> bool:
+    def outlasts(self, following: RowPosition, pack: Pack | None, world_size: int) -> bool:
         """Say whether it goes on past the end of an epoch. `pack` is that of an endless stream."""
         if following.group:
             return False
         if saved := self.start.group:
             return saved.digest is not None
         if not (pack and np.any(self.tokens) and self.idle < _IDLE_RECORDS):
+            return False
+        if (
+            following.records.epoch > self.last_epoch + world_size + _IDLE_EPOCHS
+        ):  # This rank's files are empty.
             return False
         return bool((self.tokens < CARRIED_ROWS * widths_of(pack, self.parts[0])).all())
 
@@ -92,7 +97,7 @@ async def gather_groups(
         if isinstance(item, EpochEnd):
             assert item.following
             start = RowPosition.at(item.following)
-            if group and group.outlasts(start, pack):
+            if group and group.outlasts(start, pack, plan.spec.world_size):
                 release(item.leases)
                 continue
             if group:
