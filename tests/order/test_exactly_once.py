@@ -79,7 +79,7 @@ def test_world_sizes_may_change_again_and_again(
     paths = make_files(scratch(), counts, padding, compression)
     wanted = list(range(sum(counts))[subset or slice(None)])
     worlds = data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=4))
-    seen, state = [], None
+    seen, state, leaves_out = [], None, bool(shuffle) if even is None else even
     for stage, world in enumerate(worlds):
         options = {
             "shuffle": shuffle,
@@ -88,6 +88,10 @@ def test_world_sizes_may_change_again_and_again(
             "batch_size": data.draw(st.integers(1, 5)),
         }
         sources = [stream(paths, ID, shard=Shard(rank, world, even), **options) for rank in range(world)]
+        if leaves_out and 0 < len(wanted) < world:
+            with pytest.raises(ValueError, match="make no batch for each"):
+                next(sources[-1])
+            return
         (length,) = set(map(len, sources))
         left = length - (0 if not state or state["step"] is None else state["step"] + 1)
         last = stage == len(worlds) - 1
@@ -103,8 +107,34 @@ def test_world_sizes_may_change_again_and_again(
         state = json.loads(saved)
     assert len(seen) == len(set(seen))
     assert set(seen) <= set(wanted)
-    leaves_out = bool(shuffle) if even is None else even
     assert len(wanted) - len(seen) <= leaves_out * sum(world - 1 for world in worlds)
+
+
+@settings(max_examples=35)
+@given(COUNTS, PADDINGS, COMPRESSIONS, SHUFFLES, st.integers(1, 3), st.sampled_from([0, 5]), st.data())
+def test_so_may_those_of_an_unindexed_stream(
+    scratch, counts, padding, compression, shuffle, epochs, first_epoch, data
+):
+    paths = make_files(scratch(), counts, padding, compression)
+    worlds = data.draw(st.lists(st.integers(1, 4), min_size=2, max_size=4))
+    seen, start = [], {"indexed": False, "first_epoch": first_epoch}
+    for stage, world in enumerate(worlds, 1):
+        options = {"shuffle": shuffle, "epochs": epochs, "limits": data.draw(LIMITS)}
+        options |= start | {"batch_size": data.draw(st.integers(1, 9))}
+        states = []
+        for rank in range(world):
+            count = None if stage == len(worlds) else data.draw(st.sampled_from([1, 0, 2, 3, 5, 11, None]))
+            with stream(paths, ID, shard=Shard(rank, world), **options) as source:
+                seen += [
+                    (source.epoch, number)
+                    for batch in itertools.islice(source, count)
+                    for number in batch["id"].tolist()
+                ]
+            states.append(source.state_dict())
+        start = {"state": json.loads(json.dumps(states))}
+    every_epoch = range(first_epoch, first_epoch + epochs)
+    assert sorted(seen) == list(itertools.product(every_epoch, range(sum(counts))))
+    assert not ids(paths, shuffle=shuffle, epochs=epochs, **start)
 
 
 @pytest.mark.parametrize(("drop", "sizes"), [(False, [[2, 2, 1], [2, 2, 0]]), (True, [[2, 2], [2, 2]])])
@@ -131,7 +161,7 @@ def test_unindexed_ranks_get_whole_files(tmp_path):
         [*range(8, 15)],
     ]
     state = head_and_state(paths, 1, shard=Shard(0, 2), indexed=False)[1]
-    with pytest.raises(ValueError, match=r"shard=\[0, 2\].*only an indexed stream"):
+    with pytest.raises(ValueError, match=r"shard=\[0, 2\].*the states of all ranks, as a list"):
         stream(paths, ID, shard=Shard(0, 3), indexed=False, state=state)
     with pytest.raises(ValueError, match="even=True"):
         stream(paths, ID, shard=Shard(0, 2, even=True), indexed=False)
