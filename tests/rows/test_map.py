@@ -85,6 +85,21 @@ def test_pack_takes_any_array_whose_second_axis_is_the_sequence(files, tmp_path)
     assert next(stream(cut, pack=Pack(12)))["t_segment_ids"].tolist() == [[1] * 4 + [2] * 4 + [3] * 4]
 
 
+def test_a_source_of_equally_long_documents_is_packed_beside_others(tmp_path):
+    documents = {"web": [[1] * n for n in (2, 3, 4)], "books": [[2] * 4] * 3}
+    sources = {
+        name: Source(aiotfrec.write_shards(tmp_path / name, [{"t": row} for row in rows]))
+        for name, rows in documents.items()
+    }
+    (batch,) = stream(Mix(sources), pack=Pack(8))
+    assert np.bincount(batch["t"].ravel())[1:].tolist() == [9, 12]
+
+
+def test_the_records_of_flat_map_may_give_arrays_of_different_lengths(files):
+    batch = next(stream(files, ID, flat_map=lambda record: {"mel": [np.zeros((record["id"], 80), "f")]}))
+    assert [row.shape for row in batch["mel"]] == [(n, 80) for n in range(32)]
+
+
 @pytest.mark.parametrize(
     "values", [[2**63 + 1, 5], [[2**64 - 1, 0]], [2**60 + 1, 0.5], [np.uint64(2**60 + 1), np.int64(1)]]
 )
