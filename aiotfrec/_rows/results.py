@@ -1,5 +1,7 @@
 """Checking what the caller's `filter`, `map` and `flat_map` return, and turning it into columns."""
 
+import contextlib
+from array import array as typed_list
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -79,6 +81,9 @@ def _as_array(value: Any, what: str) -> Array:
     if isinstance(value, list | tuple):
         if not value:
             return _NO_VALUES
+        if type(value[0]) is int:  # Token ids come so, and numpy would go through them twice.
+            with contextlib.suppress(TypeError, OverflowError):
+                return np.frombuffer(typed_list("q", value), np.int64)
         if isinstance(value[0], bytes | str):  # numpy's own string types drop trailing NULs, and copy.
             if not all(issubclass(kind, bytes | str) for kind in set(map(type, value))):
                 raise MismatchError(f"{what} has both strings and other values")

@@ -46,7 +46,7 @@ def check_sequences(option: str, columns: Columns, pad: Any) -> None:
         if len(column.values) and not dtype.hasobject:
             with np.errstate(all="ignore"):
                 fits = not isinstance(value, bytes | str) and (
-                    dtype.kind in "fc" or np.array(value).astype(dtype).item() == value
+                    value == 0 or dtype.kind in "fc" or np.array(value).astype(dtype).item() == value
                 )
             if not fits:
                 raise MismatchError(f"column {name!r} is {dtype}, which cannot hold the pad {value!r}")

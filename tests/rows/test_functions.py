@@ -201,3 +201,18 @@ def test_ragged_takes_a_mask_or_indexes(index):
 def test_ragged_refuses_what_numpy_would(index):
     with pytest.raises(IndexError):
         Ragged([1, 2, 3, 4], [0, 1, 1, 4])[index]
+
+
+def test_very_wide_records_are_filtered_by_the_batch(tmp_path):
+    """Each call costs time for every column, so calls must not shrink as the columns grow."""
+    row = {f"f{number}": 1 for number in range(1024)}
+    aiotfrec.write_shards(tmp_path / "wide", [aiotfrec.encode_example(row)] * 256, 1)
+    sizes = []
+
+    def keep(batch):
+        sizes.append(len(batch["f0"]))
+        return batch["f0"] == 1
+
+    limits = aiotfrec.Limits(buffer_bytes=8 << 20)  # Its groups hold 25 such records.
+    assert len(list(aiotfrec.stream(tmp_path, filter=keep, batch_size=64, limits=limits))) == 4
+    assert sizes == [64] * 4

@@ -69,9 +69,8 @@ class Feed:
         self.error: BaseException | None = None
         self.ended = False
         self.end: RowPosition | None = None  # after the last epoch that has ended
-        self._epoch_rows = self._epoch_records = self._barren_records = self._empty_epochs = (
-            self._empty_rows
-        ) = 0
+        self._epoch_rows = self._epoch_records = self._empty_rows = 0
+        self._barren_records = self._empty_epochs = 0
         self._has_a_row = False
 
     async def fill(self, rows: int) -> None:

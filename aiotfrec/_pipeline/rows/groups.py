@@ -76,10 +76,8 @@ class Group:
             return saved.digest is not None
         if not (pack and np.any(self.tokens) and self.idle < _IDLE_RECORDS):
             return False
-        if (
-            following.records.epoch > self.last_epoch + world_size + _IDLE_EPOCHS
-        ):  # This rank's files are empty.
-            return False
+        if following.records.epoch > self.last_epoch + world_size + _IDLE_EPOCHS:
+            return False  # This rank's files are empty.
         return bool((self.tokens < CARRIED_ROWS * widths_of(pack, self.parts[0])).all())
 
 

@@ -71,11 +71,8 @@ class RowMaker:
         self._pack, self._origin, self._has_groups = spec.pack, spec.origin, bool(plan.group_size)
         self._source = f"{source.label}, " if spec.is_mix else ""
         self._decoded_pads = {(name,): value for name, value in decoder.pad_values.items()}
-        self._seed, self.expands, self.calls_functions = (
-            plan.seed,
-            bool(self._map or self._flat_map),
-            source.has_functions,
-        )
+        self._seed, self.calls_functions = plan.seed, source.has_functions
+        self.expands, self.in_bulk = bool(self._map or self._flat_map), bool(self._map)
         self._pads = {} if self.expands or self._pack else self._decoded_pads
 
     def make(self, item: ColumnBatch, start: int, stop: int, enough: Callable[[int], bool]) -> Made:

@@ -14,6 +14,7 @@ from ..items import ColumnBatch, Decoded, EpochEnd, Rows
 from .maker import Made, RowMaker
 
 _TASK_SECONDS = 0.02  # in those two: short enough to share a slow function among the threads
+_BULK_TASK_SECONDS = 0.25  # A tokenizer has threads of its own, and is slow with only a few records a call.
 _GROWTH = 4
 
 
@@ -47,7 +48,8 @@ class RowPool:
         group_bytes, stopped = self._io.memory.group_bytes, self._io.tasks.should_stop
         made = self.maker.make(item, start, stop, lambda size: size > 2 * group_bytes or stopped())
         if self.maker.expands and made.rows.records:
-            load = max(made.rows.value_bytes / max(group_bytes, 1), made.seconds / _TASK_SECONDS, 1e-9)
+            seconds = _BULK_TASK_SECONDS if self.maker.in_bulk else _TASK_SECONDS
+            load = max(made.rows.value_bytes / max(group_bytes, 1), made.seconds / seconds, 1e-9)
             self.task_records = max(min(int(made.rows.records / load), self.task_records * _GROWTH), 1)
         return made
 
