@@ -18,7 +18,7 @@ FUZZ_SECONDS ?= 60
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -86,12 +86,15 @@ fuzz-jpeg: $(VENV)/.test
 	build/jpeg/fuzz build/jpeg/corpus -seed=1 -max_len=8192 -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/jpeg/ \
 		-verbosity=0 -print_final_stats=1
 
-bench: $(VENV)/.peers $(if $(findstring --quick,$(ARGS))$(findstring --against,$(ARGS)),,build/dali)
+bench: $(VENV)/.peers $(if $(findstring --quick,$(ARGS)),,build/dali)
 	$(RUN) benchmarks/local.py $(ARGS)
 
 # DALI takes 1 GB and pins other packages, so it is kept apart.
 build/dali: | $(VENV)/.created
 	$(RUN) -m pip install -q --target $@ nvidia-dali-cuda120
+
+bench-against: $(VENV)/.peers
+	$(RUN) benchmarks/against.py $(ARGS)
 
 bench-mount: $(VENV)/.peers
 	tests/integration/on-loopback $(RUN) benchmarks/mount.py $(ARGS)

@@ -85,9 +85,16 @@ class AllowanceExceededError(Exception):
 class Allowance:
     """Counts what one decode takes, before it is allocated, and refuses to go past `limit_bytes`."""
 
-    def __init__(self, limit_bytes: float = math.inf, empty: Callable[..., Array] = np.empty) -> None:
-        self._limit_bytes, self._empty = limit_bytes, empty
+    def __init__(
+        self, limit_bytes: float = math.inf, empty: Callable[..., Array] = np.empty, heap: Any = None
+    ) -> None:
+        """Arrays come from `empty`, and those of a native job from `heap`."""
+        self._limit_bytes, self._empty, self.heap = limit_bytes, empty, heap
         self.used_bytes = 0  # with a charge that was refused
+
+    @property
+    def room_bytes(self) -> float:
+        return self._limit_bytes - self.used_bytes
 
     def reset(self) -> None:
         """Start anew, after all that was charged has been dropped."""

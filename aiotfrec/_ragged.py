@@ -148,12 +148,14 @@ def slices(column: Any, cuts: Sequence[slice]) -> list[Any]:
     """Return `column[cut]` for each cut, which has no step. For a `Ragged` this is twice as quick."""
     if not isinstance(column, Ragged):
         return [column[cut] for cut in cuts]
-    values, row_splits, parts = column.values, column.row_splits, []
-    for cut in cuts:
-        splits = row_splits[cut.start : None if cut.stop is None else cut.stop + 1]
-        first = splits.item(0)
-        parts.append(unchecked_ragged(values[first : splits.item(-1)], splits - first))
-    return parts
+    return [rows_between(column, cut.start, len(column) if cut.stop is None else cut.stop) for cut in cuts]
+
+
+def rows_between(ragged: Ragged, start: int, stop: int) -> Ragged:
+    """Return `ragged[start:stop]`, for one of numpy's arrays and bounds that lie within it."""
+    splits = ragged.row_splits[start : stop + 1]
+    first = splits.item(0)
+    return unchecked_ragged(ragged.values[first : splits.item(-1)], splits - first)
 
 
 def splits_of(lengths: ArrayLike) -> NDArray[np.int64]:

@@ -2,13 +2,13 @@
 
 import asyncio
 import dataclasses
+import time
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from ._io.metrics import Metrics, SourceStats, Stats
 from ._order.row_state import RowState
 from ._order.state import State
 from ._pipeline.finish.transform import Transform
-from ._pipeline.items import OutputBatch
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
 from ._shown import shown
@@ -21,6 +21,10 @@ if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a typ
     Batch = typing_extensions.TypeVar("Batch", covariant=True, default=Any)
 else:
     Batch = TypeVar("Batch", covariant=True)
+
+_TURN_SECONDS = (
+    0.001  # Under `async for`, the caller's loop gets a turn so often. Each costs several batches' time.
+)
 
 
 class Stream(Generic[Batch]):
@@ -37,7 +41,8 @@ class Stream(Generic[Batch]):
         self._output, self._metrics = OutputQueue(spec.start), Metrics()
         self._thread = pipeline_thread(weak, self._transform, self._output, self._metrics)
         self._thread.cancel_with(self)
-        self._closed = self._finished = False
+        self._closed = self._finished = self._flowing = False
+        self._turn_due = 0.0
 
     @property
     def epoch(self) -> int | None:
@@ -105,20 +110,22 @@ class Stream(Generic[Batch]):
         return self
 
     async def __anext__(self) -> Batch:
-        if self._output.last is None:
+        if not self._flowing:
             running_loop()
         self._start()
         if self._transform:
             self._transform.caller.bind(running_loop())
         # Before taking a batch, never after: a cancellation here must lose nothing.
-        await asyncio.sleep(0)
+        if (now := time.perf_counter()) >= self._turn_due:
+            self._turn_due = now + _TURN_SECONDS
+            await asyncio.sleep(0)
         while (batch := self._take()) is None:
             if self._output.drained:
                 await self._astop()
                 raise self._ending(StopAsyncIteration)
             with self._metrics.waits["deliver"]:
                 await self._output.changed.until(self._output.can_take)
-        return batch.value  # type: ignore[no-any-return]  # cast() is a call; see _take.
+        return batch[0]  # type: ignore[no-any-return]  # cast() is a call; see _take.
 
     def __next__(self) -> Batch:
         self._start()
@@ -130,7 +137,7 @@ class Stream(Generic[Batch]):
                 raise self._ending(StopIteration)
             with self._metrics.waits["deliver"]:
                 self._output.changed.block_until(self._output.can_take)
-        return batch.value  # type: ignore[no-any-return]
+        return batch[0]  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
         """Stop the stream and wait for its threads; for one that is stuck, under a second."""
@@ -193,9 +200,10 @@ class Stream(Generic[Batch]):
         self._check_usable()
         self._thread.start()
 
-    def _take(self) -> OutputBatch | None:
+    def _take(self) -> tuple[Any] | None:
         """Whoever gets a batch from this must return it without making a call; see `OutputQueue.take`."""
-        if self._output.last is None:
+        if not self._flowing:
+            self._flowing = self._output.can_take()
             self._metrics.note_first_batch()
         return self._output.take()
 
@@ -222,4 +230,4 @@ class Stream(Generic[Batch]):
 
 def rows_received(stream: Stream) -> int:
     """Return `stream.stats().records`, without the cost of the other figures."""
-    return stream._output.last.records if stream._output.last else 0
+    return last.records if (last := stream._output.last) else 0

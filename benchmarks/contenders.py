@@ -17,16 +17,10 @@ from aiotfrec import ImageFeature, RawFeature, VarLenFeature
 from workloads import ROOT
 
 
-def open_stream(workload, files, epochs, **options):
-    return aiotfrec.stream(
-        files,
-        workload.features,
-        sequence_features=workload.sequence_features or None,
-        batch_size=workload.batch_size,
-        shuffle=workload.shuffled,
-        epochs=epochs,
-        **options,
-    )
+def open_stream(workload, files, epochs, reader=aiotfrec.stream, **options):
+    usual = {"features": workload.features, "sequence_features": workload.sequence_features or None}
+    usual |= {"batch_size": workload.batch_size, "shuffle": workload.shuffled}
+    return reader(files, epochs=epochs, **usual | options)
 
 
 class Ours:

@@ -48,31 +48,13 @@ def draw(results, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith(".svg") else None)
 
 
-def against(commit, names, rounds, quick):
-    print_header("Workload", "Back end", "Records/s", f"At {commit}", "Ratio", "Peak MiB", f"At {commit}")
-    for name in [name for name in names if "crop" not in name]:  # Older commits cannot crop.
-        for backend in ["native"] + ["portable"] * (name in CORE and not quick):
-            files = WORKLOADS[name].files()
-            workers = {title: Worker(Ours, name, files, backend, title) for title in (None, commit)}
-            new, old = compare(name, workers, rounds).values()
-            rates = (
-                f"{new.per_second:,.0f}",
-                f"{old.per_second:,.0f}",
-                f"{new.per_second / old.per_second:.2f}",
-            )
-            print_row(name, backend, *rates, f"{new.peak_mib:.0f}", f"{old.peak_mib:.0f}")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=ALL, metavar="WORKLOAD", help=", ".join(ALL))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="leave out the slow readers")
     parser.add_argument("--chart", metavar="FILE")
-    parser.add_argument("--against", metavar="COMMIT", help="compare with that commit, and with nothing else")
     arguments = parser.parse_args()
-    if arguments.against:
-        return against(arguments.against, arguments.workloads, arguments.rounds, arguments.quick)
 
     results = {}
     print_header(

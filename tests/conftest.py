@@ -22,3 +22,4 @@ def no_backoff(monkeypatch):
 def python_reads(monkeypatch):
     """Have local files read through `os`, where a test can stand in for the storage."""
     monkeypatch.setattr("aiotfrec._storage.local.reads.backend", "portable")
+    monkeypatch.setattr("aiotfrec._io.ranges.backend", "portable")

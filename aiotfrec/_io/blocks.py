@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,15 +41,32 @@ class BlockRecords:
         self.files: list[int] = []  # of each piece that is a `Chunk`
         self.size = 0  # of the blocks, in bytes
         self.count = 0
-        self._keeps: list[tuple[int, Sequence[int]]] = []
+        self._partly_kept: list[
+            tuple[int, int, Sequence[int]]
+        ] = []  # a block's first row, its rows, and those
+
+    @classmethod
+    def of(cls, reads: Sequence[BlockRead], chunks: Sequence[Chunk]) -> "BlockRecords":
+        """Return blocks that were read whole, each into one chunk."""
+        blocks = cls()
+        blocks.pieces, blocks.files = list(chunks), [read.file for read in reads]
+        *firsts, blocks.count = accumulate([read.count_ for read in reads], initial=0)
+        blocks.size = sum([read.end - read.offset for read in reads])
+        pairs = zip(firsts, reads, strict=True)
+        blocks._partly_kept = [
+            (at, read.count_, read.keep) for at, read in pairs if len(read.keep) < read.count_
+        ]
+        return blocks
 
     def keep(self) -> NDArray[np.bool_] | None:
         """Return a mask of the records that the reads keep; None for all."""
-        if sum(len(keep) for _, keep in self._keeps) == self.count:
+        if not self._partly_kept:
             return None
-        mask = np.zeros(self.count, bool)
-        for first, keep in self._keeps:
-            mask[first:][slice(keep.start, keep.stop, keep.step) if isinstance(keep, range) else keep] = True
+        mask = np.ones(self.count, bool)
+        for first, count, keep in self._partly_kept:
+            rows = mask[first : first + count]
+            rows[:] = False
+            rows[slice(keep.start, keep.stop, keep.step) if isinstance(keep, range) else keep] = True
         return mask
 
     def copies(self) -> list[Chunk]:
@@ -81,7 +99,6 @@ class BlockRecords:
         self._extend(read, pieces)
 
     def _extend(self, read: BlockRead, pieces: list[Chunk | CorruptRange]) -> None:
-        self._keeps.append((self.count, read.keep))
         row = 0
         for piece in pieces:
             if isinstance(piece, Chunk):
@@ -89,6 +106,8 @@ class BlockRecords:
             elif row in read.keep:
                 log_skip(piece)
             row += len(piece)
+        if len(read.keep) < row:
+            self._partly_kept.append((self.count, row, read.keep))
         self.count += row
         self.pieces += pieces
         self.size += read.end - read.offset

@@ -20,6 +20,7 @@ from .._storage.files import File
 from .._storage.storage import Storage
 from .._storage.urls import found_path, public
 from .._tasks.coordinator import Coordinator
+from .._tasks.jobs import JobPool
 from .._tasks.limiter import Limiter
 from .._tasks.loop_thread import LoopThread
 from .._tasks.threads import DaemonPool
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _READS_PER_SECOND = 4000  # of 256 KiB, which is what a source with a small share reads
 _RECANCEL_SECONDS = 0.2
+_JOB_READ_SECONDS = 1.0  # A job's read that takes longer is made again, by the readers that have timeouts.
 _STUCK_SECONDS = 0.3  # A thread that has not ended by then is left behind.
 
 
@@ -57,10 +59,11 @@ class IOContext:
         self.read_turn: Callable[[int], AbstractAsyncContextManager[Any]] = contextlib.nullcontext
         self._shared_turns = Limiter(partial(_reads_at_once, self.limits, self._storages))
         threads = self.limits.decoders
+        self.jobs = JobPool(threads, min(self.limits.read_timeout or math.inf, _JOB_READ_SECONDS))
         self.workers = Workers(
-            DaemonPool("decode", threads),
+            DaemonPool("decode", threads, self.jobs.follow),
             DaemonPool("decode", 1),
-            DaemonPool("inflate", threads + 1),  # One is often between two steps.
+            DaemonPool("inflate", threads + 1, self.jobs.follow),  # One is often between two steps.
             DaemonPool("transform", threads),
         )
 
@@ -118,8 +121,9 @@ class IOContext:
                 for _, storage in self._storages:
                     stack.push_async_callback(storage.aclose)
         finally:
-            self.memory.close()
             deadline = time.monotonic() + _STUCK_SECONDS
+            self.jobs.close(deadline)
+            self.memory.close()
             for pool in (*self.workers, self.storage.threads):
                 pool.join(deadline)
 

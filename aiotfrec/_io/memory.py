@@ -1,15 +1,18 @@
 """The one owner of a job's memory. docs/limits.md states the bound that follows from it."""
 
 import math
+from typing import Any
 
 from .._buffers import Allowance, BufferPool, HeapAnchors
 from .._format.framing.records import Chunk, CorruptRange
+from .._native import backend, kernels
 from .._options import KIB, MIB, Limits
 from .._tasks.limiter import Budget
 
 _FAST_READ_BYTES = 8 * MIB
 _SLOW_READ_BYTES = 2 * MIB  # Less costs processor time. Some mounts serve the parts of more in turn.
 _GROUP_BYTES = 4 * MIB  # Enough to make an executor call, which costs about 100 µs, cheap.
+_JOB_BYTES = 16 * MIB  # Enough for the loop to wake only a few dozen times a second beside a trainer.
 # A record's offset, its reference, and its place in a window's permutation; and a chunk's Python objects.
 _RECORD_OVERHEAD_BYTES, _CHUNK_OVERHEAD_BYTES = 24, 512
 
@@ -39,9 +42,16 @@ class Memory:
         self.groups = Budget(limits.prefetch)
         self.transformed = Budget(limits.prefetch)
         self.group_bytes = min(_GROUP_BYTES, self._total // 16)  # what a group should take, raw or decoded
+        if whole:  # Each group costs the loop the same time, however many sources there are.
+            self.group_bytes = max(self.group_bytes, min(limits.buffer_bytes // 3, whole.group_bytes))
+        # Jobs that read for themselves need no read-ahead, so their groups get the room of that too.
+        spare = 3 * quarter // (limits.prefetch + 2)
+        self.roomy_bytes = min(spare, _JOB_BYTES)
         self.row_groups = Budget(ahead)
         self.buffers: BufferPool = whole.buffers if whole else BufferPool(window_bytes + quarter)  # as read
         self.arrays: BufferPool = whole.arrays if whole else BufferPool()  # for batches
+        keep_bytes = window_bytes + window_bytes // 4 + limits.prefetch * 2 * self.roomy_bytes
+        self.heap: Any = whole.heap if whole else kernels.Heap(keep_bytes) if backend == "native" else None
         self.anchors: HeapAnchors = whole.anchors if whole else HeapAnchors()
 
     def read_ahead_bytes(self, width: int) -> int:
@@ -55,12 +65,23 @@ class Memory:
 
     def allowance(self, batches: int) -> Allowance:
         """Return what decoding a group may allocate. One batch cannot be split, so it may take any amount."""
-        return Allowance(2 * self.group_bytes if batches > 1 else math.inf, self.arrays.empty)
+        return Allowance(2 * self.group_bytes if batches > 1 else math.inf, self.arrays.empty, self.heap)
+
+    def job_limit(self, roomy: bool) -> int:
+        """Return what a job's group may take, unless it is one batch."""
+        return self.roomy_bytes * roomy + 2 * self.group_bytes
 
     def close(self) -> None:
         self.buffers.close()
         self.arrays.close()
         self.anchors.close()
+        if self.heap:
+            self.heap.close()
+
+
+def expected_footprint(size: int, record_bytes: float) -> int:
+    """Return about what `size` bytes of records will take, if it is known how large they are."""
+    return size + int(size / record_bytes * _RECORD_OVERHEAD_BYTES) if record_bytes else size
 
 
 def footprint(piece: Chunk | CorruptRange) -> int:

@@ -69,48 +69,64 @@ bool tfr_records_acquire(tfr_records *records, PyObject *source) {
     return records->framed = true;
 }
 
-bool tfr_records_unframe(tfr_records *records) {
-    for (size_t i = 0; records->framed && i < records->count; i++) {
-        if (i + 16 < records->count) tfr_prefetch(records->spans[i + 16].data, 0);
-        if (!tfr_payload_at(records->spans[i], 0, &records->spans[i])) return false;
-    }
-    records->framed = false;
-    return true;
-}
-
-PyObject *tfr_frame_error(void) { return fail("a frame is outside its buffer"), NULL; }
-
 void tfr_records_release(tfr_records *records) {
     for (size_t i = 0; i < records->view_count; i++) PyBuffer_Release(&records->views[i]);
     PyMem_Free(records->views);
     PyMem_Free(records->spans);
     Py_XDECREF(records->owner);
+    *records = (tfr_records){0};
 }
 
-PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill) {
-    char **targets = PyMem_Calloc(count + 1, sizeof *targets);
-    PyObject *list = targets ? PyList_New((Py_ssize_t)count) : PyErr_NoMemory();
-    size_t total = 0;
+typedef struct {
+    uint8_t *to;
+    tfr_span from;
+} copy;
+
+static PyObject *unfilled_bytes(tfr_span content, tfr_copies *copies) {
+    size_t used = copies->count * sizeof(copy);
+    if (!tfr_block_reserve(NULL, &copies->list, used, used + sizeof(copy), 8)) return PyErr_NoMemory();
+    PyObject *item = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)content.size);
+    if (!item) return NULL;
+    ((copy *)(void *)copies->list.data)[copies->count++] = (copy){(uint8_t *)PyBytes_AsString(item), content};
+    copies->bytes += content.size;
+    return item;
+}
+
+PyObject *tfr_bytes_list(const tfr_span *spans, size_t count, PyObject *fill, PyObject *placed, tfr_copies *copies) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
         PyObject *item;
-        if (!spans[i].data) {
-            item = PySequence_GetItem(fill, (Py_ssize_t)i % PySequence_Size(fill));
-        } else if (spans[i].size < 256) {
-            item = PyBytes_FromStringAndSize((const char *)spans[i].data, (Py_ssize_t)spans[i].size);
-        } else if ((item = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)spans[i].size))) {
-            targets[i] = PyBytes_AsString(item);
-            total += spans[i].size;
-        }
+        if (!spans[i].data) item = PySequence_GetItem(fill, (Py_ssize_t)i % PySequence_Size(fill));
+        else if (spans[i].data == TFR_PLACED) item = PySequence_GetItem(placed, (Py_ssize_t)spans[i].size);
+        else if (spans[i].size >= 256) item = unfilled_bytes(spans[i], copies);
+        else item = PyBytes_FromStringAndSize((const char *)spans[i].data, (Py_ssize_t)spans[i].size);
         if (item) PyList_SetItem(list, (Py_ssize_t)i, item);
         else Py_CLEAR(list);
     }
-    if (list && total) { /* Nobody else has seen these objects, so filling them needs no GIL. */
-        PyThreadState *state = tfr_unlock_for(total);
-        for (size_t i = 0; i < count; i++)
-            if (targets[i]) tfr_copy_out((uint8_t *)targets[i], spans[i].data, spans[i].size);
-        tfr_copies_done();
-        tfr_relock(state);
+    if (!list) tfr_block_free(&copies->list), *copies = (tfr_copies){0}; /* Some of their objects are gone. */
+    return list;
+}
+
+void tfr_make_copies(tfr_copies *copies) {
+    const copy *list = (const void *)copies->list.data;
+    for (size_t i = 0; i < copies->count; i++) tfr_copy_out(list[i].to, list[i].from.data, list[i].from.size);
+    tfr_copies_done();
+    tfr_block_free(&copies->list);
+    *copies = (tfr_copies){0};
+}
+
+PyObject *tfr_py_payloads(PyObject *Py_UNUSED(module), PyObject *source) {
+    tfr_records records = {0};
+    tfr_copies copies = {0};
+    bool good = tfr_records_acquire(&records, source);
+    for (size_t i = 0; good && records.framed && i < records.count; i++) {
+        if (i + 16 < records.count) tfr_prefetch(records.spans[i + 16].data, 0);
+        good = tfr_payload_at(records.spans[i], 0, &records.spans[i]) || fail("a frame is outside its buffer");
     }
-    PyMem_Free(targets);
+    PyObject *list = good ? tfr_bytes_list(records.spans, records.count, NULL, NULL, &copies) : NULL;
+    PyThreadState *state = tfr_unlock_for(copies.bytes);
+    tfr_make_copies(&copies);
+    tfr_relock(state);
+    tfr_records_release(&records);
     return list;
 }

@@ -39,6 +39,13 @@ TARGET static inline uint64_t multiply(uint64_t crc, uint32_t factor) {
         _mm_clmulepi64_si128(_mm_cvtsi64_si128((int64_t)crc), _mm_cvtsi32_si128((int)factor), 0));
 }
 
+TARGET static inline uint32_t finish(uint64_t crc, const uint8_t *data, size_t size) {
+    for (; size >= 8; data += 8, size -= 8) crc = _mm_crc32_u64(crc, tfr_load64(data));
+    if (size >= 4) crc = _mm_crc32_u32((uint32_t)crc, tfr_load32(data)), data += 4, size -= 4;
+    while (size--) crc = _mm_crc32_u8((uint32_t)crc, *data++);
+    return ~(uint32_t)crc;
+}
+
 TARGET static uint32_t crc32c_sse42(uint32_t start, const uint8_t *data, size_t size) {
     uint64_t crc = ~start;
     /* The instruction takes three cycles but can start every cycle, so run three lanes. */
@@ -56,17 +63,37 @@ TARGET static uint32_t crc32c_sse42(uint32_t start, const uint8_t *data, size_t 
         data += 3 * lane;
         size -= 3 * lane;
     }
-    for (; size >= 8; data += 8, size -= 8) crc = _mm_crc32_u64(crc, tfr_load64(data));
-    while (size--) crc = _mm_crc32_u8((uint32_t)crc, *data++);
-    return ~(uint32_t)crc;
+    return finish(crc, data, size);
+}
+
+/* Move 16 bytes past so many words, and add them to the 16 that are there. */
+TARGET static inline __m128i fold(__m128i bytes, int words, __m128i there) {
+    __m128i factors = _mm_set_epi64x(advance[words], advance[words + 1]);
+    return _mm_clmulepi64_si128(bytes, factors, 0) ^ _mm_clmulepi64_si128(bytes, factors, 0x11) ^ there;
+}
+
+TARGET static inline __m128i load(const uint8_t *data) { return _mm_loadu_si128((const void *)data); }
+
+/* For processors whose CRC instruction cannot start every cycle. */
+TARGET static uint32_t crc32c_pclmul(uint32_t start, const uint8_t *data, size_t size) {
+    if (size < 128) return finish(~start, data, size);
+    __m128i a = load(data) ^ _mm_cvtsi32_si128((int)~start), b = load(data + 16), c = load(data + 32), d = load(data + 48);
+    for (data += 64, size -= 64; size >= 64; data += 64, size -= 64) {
+        tfr_prefetch(data, 4096);
+        a = fold(a, 8, load(data)), b = fold(b, 8, load(data + 16));
+        c = fold(c, 8, load(data + 32)), d = fold(d, 8, load(data + 48));
+    }
+    a = fold(fold(a, 4, c), 2, fold(b, 4, d));
+    return finish(_mm_crc32_u64(_mm_crc32_u64(0, (uint64_t)a[0]), (uint64_t)a[1]), data, size);
 }
 
 static void pick_hardware(void) {
     if (!__builtin_cpu_supports("sse4.2") || !__builtin_cpu_supports("pclmul")) return;
     advance[1] = 1; /* x^31 */
     for (int n = 2; n <= 2 * MAX_LANE_WORDS; n++) advance[n] = times_x(advance[n - 1], 64);
-    tfr_crc32c = crc32c_sse42;
-    tfr_crc32c_name = "sse4.2";
+    bool folds = __builtin_cpu_is("amdfam17h"); /* Zen 1 and 2 */
+    tfr_crc32c = folds ? crc32c_pclmul : crc32c_sse42;
+    tfr_crc32c_name = folds ? "pclmul" : "sse4.2";
 }
 
 #elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))

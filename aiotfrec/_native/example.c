@@ -1,16 +1,9 @@
 #include "example.h"
 
+#include "template.h"
 #include "values.h"
 
 #define NO_SLOT SIZE_MAX
-
-/* Keys are short, so words beat a call of memcmp. Two overlapping loads cover any tail. */
-TFR_INLINE uint64_t tail_word(tfr_span key) {
-    if (key.size >= 8) return tfr_load64(key.data + key.size - 8);
-    if (key.size >= 4) return tfr_load32(key.data) | (uint64_t)tfr_load32(key.data + key.size - 4) << 32;
-    if (key.size == 0) return 0;
-    return key.data[0] | (uint64_t)key.data[key.size / 2] << 8 | (uint64_t)key.data[key.size - 1] << 16;
-}
 
 TFR_INLINE size_t hash_key(tfr_span key) {
     uint64_t hash = key.size;
@@ -18,31 +11,37 @@ TFR_INLINE size_t hash_key(tfr_span key) {
         hash = (hash ^ tfr_load64(key.data + i)) * 0x9e3779b97f4a7c15ull;
         hash ^= hash >> 32;
     }
-    hash ^= tail_word(key);
+    hash ^= tfr_tail_word(key);
     return (size_t)((hash ^ hash >> 29) * 0xbf58476d1ce4e5b9ull >> 40);
 }
 
-TFR_INLINE bool has_key(const tfr_slot *slot, tfr_span key, bool is_list) {
-    if (slot->key.size != key.size || slot->is_list != is_list) return false;
-    for (size_t i = 0; i + 8 < key.size; i += 8)
-        if (tfr_load64(slot->key.data + i) != tfr_load64(key.data + i)) return false;
-    return tail_word(slot->key) == tail_word(key);
+TFR_INLINE size_t find_slot(const tfr_schema *schema, tfr_span key, bool is_list) {
+    size_t mask = schema->table_size - 1;
+    for (size_t i = hash_key(key) & mask; schema->table[i]; i = (i + 1) & mask)
+        if (tfr_has_key(&schema->slots[schema->table[i] - 1], key, is_list)) return schema->table[i] - 1;
+    return NO_SLOT;
 }
 
 void tfr_schema_index(tfr_schema *schema) {
     size_t mask = schema->table_size - 1;
     for (size_t s = 0; s < schema->slot_count; s++) {
+        tfr_make_template(&schema->slots[s], &schema->templates[s]);
         size_t i = hash_key(schema->slots[s].key) & mask;
         while (schema->table[i]) i = (i + 1) & mask;
         schema->table[i] = (uint32_t)s + 1;
     }
 }
 
-TFR_INLINE size_t find_slot(const tfr_schema *schema, tfr_span key, bool is_list) {
-    size_t mask = schema->table_size - 1;
-    for (size_t i = hash_key(key) & mask; schema->table[i]; i = (i + 1) & mask)
-        if (has_key(&schema->slots[schema->table[i] - 1], key, is_list)) return schema->table[i] - 1;
-    return NO_SLOT;
+void tfr_columns_init(const tfr_schema *schema, tfr_column *columns) {
+    for (size_t s = 0; s < schema->slot_count; s++) {
+        columns[s].slot = &schema->slots[s], columns[s].successor = columns;
+        columns[s].template = schema->templates[s].head ? &schema->templates[s] : NULL;
+    }
+    columns[schema->slot_count].successor = columns;
+}
+
+TFR_INLINE size_t count_values(const tfr_slot *slot, const tfr_column *column, tfr_span feature, const uint8_t *limit) {
+    return column->bounded ? feature.size : tfr_read_values(slot, feature, limit, NULL, TFR_INVALID);
 }
 
 /* Count the steps into the column, and return the number of their values, or TFR_INVALID. */
@@ -51,7 +50,7 @@ static size_t measure_steps(const tfr_slot *slot, tfr_span list, tfr_column *col
     for (tfr_span step; list.size; column->step_count++) {
         tfr_prefetch(list.data, 4096); /* Each step's place depends on the one before. */
         if (!tfr_take(&list, TFR_TAG(1), &step)) return TFR_INVALID;
-        size_t count = tfr_read_values(slot, step, step.data + step.size, NULL, TFR_INVALID);
+        size_t count = count_values(slot, column, step, step.data + step.size);
         if (count == TFR_INVALID || (slot->count && count != slot->count)) return TFR_INVALID;
         total += count;
     }
@@ -88,18 +87,18 @@ TFR_INLINE bool accept(const tfr_slot *slot, tfr_span value, const uint8_t *limi
     if (slot->layout == TFR_KNOWN) return true;
     column->cells[row] = value;
     size_t count = slot->layout == TFR_STEPS ? measure_steps(slot, value, column)
-                                             : tfr_read_values(slot, value, limit, NULL, TFR_INVALID);
+                                             : count_values(slot, column, value, limit);
     if (count == TFR_INVALID || (slot->count && count % slot->count)) return false;
     column->value_count += count;
     if (column->widths) column->widths[row] = count;
     return true;
 }
 
-/* `first` is the slot that the last record began with. */
-TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, size_t row, tfr_column *columns,
-                                  size_t *first) {
+TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, size_t row, tfr_column *columns) {
     const uint8_t *limit = record.data + record.size;
-    size_t found = 0, *guess = first;
+    size_t found = 0;
+    bool skipping = false; /* One unwanted key is mostly followed by another. */
+    tfr_column *last = &columns[schema->slot_count]; /* Its successor is the one that records begin with. */
     unsigned flags = 0;
     while (record.size) {
         bool is_list = record.data[0] == TFR_TAG(2);
@@ -107,20 +106,23 @@ TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, siz
         if (!tfr_take(&record, is_list ? TFR_TAG(2) : TFR_TAG(1), &map)) return TFR_NEEDS_FALLBACK;
         if (is_list && !schema->read_lists) continue;
         while (map.size) {
+            if (last->successor->template && !is_list && !skipping) last = tfr_take_numbers(last, &map, row, &found);
+            if (!map.size) break;
             if (!tfr_take(&map, TFR_TAG(1), &entry) || !tfr_take(&entry, TFR_TAG(1), &key) ||
                 !tfr_only(entry, TFR_TAG(2), &value))
                 return TFR_NEEDS_FALLBACK;
-            size_t s = *guess;
-            if (s >= schema->slot_count || !has_key(&schema->slots[s], key, is_list)) {
-                if ((s = find_slot(schema, key, is_list)) == NO_SLOT) {
+            tfr_column *column = last->successor;
+            if (!column->slot || !tfr_has_key(column->slot, key, is_list)) {
+                size_t s = find_slot(schema, key, is_list);
+                if (s == NO_SLOT) {
                     if (schema->flag_unknown_keys) flags = TFR_UNKNOWN_KEY;
+                    skipping = true;
                     continue;
                 }
-                *guess = s;
+                column = last->successor = &columns[s];
             }
-            const tfr_slot *slot = &schema->slots[s];
-            tfr_column *column = &columns[s];
-            guess = &column->successor;
+            const tfr_slot *slot = (last = column)->slot;
+            skipping = false;
             if (column->seen == row + 1) return TFR_NEEDS_FALLBACK; /* a repeated key */
             column->seen = row + 1;
             found++;
@@ -139,13 +141,12 @@ TFR_INLINE unsigned locate_record(const tfr_schema *schema, tfr_span record, siz
 unsigned tfr_locate(const tfr_schema *schema, const tfr_span *records, size_t n, tfr_column *columns,
                     uint8_t *flags) {
     unsigned all = 0;
-    size_t first = 0;
     for (size_t row = 0; row < n; row++) {
         /* Shuffled records lie anywhere, so the processor cannot see the next one coming. */
         if (row + 4 < n)
             for (size_t i = 0; i < records[row + 4].size && i < 1024; i += 64)
                 tfr_prefetch(records[row + 4].data, i);
-        all |= flags[row] = (uint8_t)locate_record(schema, records[row], row, columns, &first);
+        all |= flags[row] = (uint8_t)locate_record(schema, records[row], row, columns);
     }
     tfr_copies_done();
     return all;
@@ -181,8 +182,7 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
         tfr_column *column = &columns[s];
         size_t values = 0, steps = 0, padding = 0; /* The values include the padding. */
         if (!tfr_is_deferred(slot)) continue;
-        column->row_splits[0] = 0;
-        if (slot->layout == TFR_STEPS) column->step_splits[0] = 0;
+        int64_t first_value = slot->layout == TFR_STEPS ? column->step_splits[0] : column->row_splits[0];
         for (size_t row = 0; row < n; row++) {
             tfr_span cell = column->cells[row], step;
             size_t start = values;
@@ -191,9 +191,9 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
             else
                 while (good && steps < column->step_count && tfr_take(&cell, TFR_TAG(1), &step)) {
                     good = fill_values(slot, step, column, &values);
-                    column->step_splits[++steps] = (int64_t)(values - padding);
+                    column->step_splits[++steps] = first_value + (int64_t)(values - padding);
                 }
-            column->row_splits[row + 1] = (int64_t)(slot->layout == TFR_RAGGED ? values - padding : steps);
+            column->row_splits[row + 1] = column->row_splits[0] + (int64_t)(slot->layout == TFR_RAGGED ? values - padding : steps);
             if (column->widths) {
                 size_t gap = start + column->widths[row] - values;
                 tfr_zero_out(column->values + values * slot->width, gap * slot->width);
@@ -201,7 +201,25 @@ unsigned tfr_fill(const tfr_schema *schema, size_t n, tfr_column *columns, uint8
             }
             if (!good) all |= flags[row] |= TFR_NEEDS_FALLBACK;
         }
+        column->value_count = values;
     }
     tfr_copies_done();
     return all;
+}
+
+tfr_span tfr_large_value(const tfr_schema *schema, tfr_span record, size_t known, size_t least) {
+    const size_t field = 6; /* the most that tfr_take reads */
+    tfr_span map, entry, key, feature, list, value;
+    if (known < field || !tfr_take(&record, TFR_TAG(1), &map)) return (tfr_span){0};
+    const uint8_t *start = map.data;
+    for (known -= field; (size_t)(map.data - start) + 2 * field <= known;) {
+        if (!tfr_take(&map, TFR_TAG(1), &entry) || !tfr_take(&entry, TFR_TAG(1), &key)) break;
+        if ((size_t)(entry.data - start) + 3 * field > known) break;
+        size_t s = entry.size < least ? NO_SLOT : find_slot(schema, key, false);
+        if (s != NO_SLOT && schema->slots[s].layout != TFR_RAW && schema->slots[s].layout != TFR_KNOWN &&
+            tfr_only(entry, TFR_TAG(2), &feature) && tfr_only(feature, TFR_TAG(TFR_BYTES), &list) &&
+            tfr_only(list, TFR_TAG(1), &value))
+            return value;
+    }
+    return (tfr_span){0};
 }

@@ -2,19 +2,13 @@
 
 #include <stdlib.h>
 
-#include "crc32c.h"
-
-TFR_INLINE bool header_is_valid(const uint8_t *header) {
-    return tfr_masked_crc(header, 8) == tfr_load32(header + 8);
-}
-
 tfr_status tfr_scan(tfr_span buf, size_t *position, uint64_t max_record_bytes, bool check_payloads,
                     int64_t *starts, size_t capacity, size_t *count) {
     while (*position < buf.size) {
         const uint8_t *header = buf.data + *position;
         tfr_span payload;
         if (buf.size - *position < TFR_HEADER_BYTES) return TFR_PARTIAL;
-        if (!header_is_valid(header)) return TFR_BAD_LENGTH;
+        if (!tfr_header_is_valid(header)) return TFR_BAD_LENGTH;
         if (tfr_load64(header) > max_record_bytes) return TFR_TOO_LARGE;
         if (!tfr_payload_at(buf, *position, &payload)) return TFR_PARTIAL;
         if (*count == capacity) return TFR_FULL;
@@ -51,7 +45,7 @@ size_t tfr_find_header(tfr_span buf, size_t position) {
         }
         const uint8_t *header = buf.data + position;
         uint64_t length = tfr_load64(header);
-        if (length >> 40 == 0 && (length || tfr_load32(header + 8)) && header_is_valid(header)) return position;
+        if (length >> 40 == 0 && (length || tfr_load32(header + 8)) && tfr_header_is_valid(header)) return position;
     }
     return buf.size;
 }

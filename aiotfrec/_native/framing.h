@@ -2,13 +2,15 @@
 #ifndef TFR_FRAMING_H
 #define TFR_FRAMING_H
 
-#include "common.h"
+#include "crc32c.h"
 
 #define TFR_HEADER_BYTES 12
 #define TFR_FRAME_BYTES 16 /* header and footer */
 #define TFR_SEARCH_BYTES (256 * 1024)
 
 typedef enum { TFR_OK, TFR_PARTIAL, TFR_BAD_LENGTH, TFR_BAD_PAYLOAD, TFR_TOO_LARGE, TFR_FULL } tfr_status;
+
+TFR_INLINE bool tfr_header_is_valid(const uint8_t *header) { return tfr_masked_crc(header, 8) == tfr_load32(header + 8); }
 
 /* Locate and checksum the whole records of buf[*position:size].
  *

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -7,7 +7,10 @@ from numpy.typing import NDArray
 _Records: TypeAlias = Sequence[bytes] | Sequence[tuple[list[memoryview], NDArray[Any]]]
 # Values (a list, for bytes), row splits, step splits, and a byte a record that is 1 where a nullable
 # feature is missing; None where the slot has none.
-_Column: TypeAlias = tuple[Any, Any, Any, bytes | None]
+_Column: TypeAlias = tuple[Any, Any, Any, Any]
+# A schema; the most bytes that the rows may take; the bytes that the caller will add for each row; and a
+# flag for each slot whose rows are padded with zeros to the longest of their batch.
+_Decoding: TypeAlias = tuple[object, int, int, bytes]
 
 crc_routine: str
 
@@ -51,22 +54,60 @@ def compile_schema(
 ) -> object:
     """Compile (key, is_list, kind, layout, count, width, min, max, required, nullable, fill) tuples."""
 
-def decode(
-    schema: object,
-    records: _Records,
-    allocate: Callable[[int, int], NDArray[Any]],
-    reserve: Callable[[int, int, int], None],
-    padded: bytes = b"",
-    first_rows: int = 1,
-    batch_rows: int = 1,
-    /,
-) -> tuple[list[_Column] | None, bytes]:
-    """Return a column a slot (None if a record needs the fallback), and a flag a record (empty if all are 0).
+class Heap:
+    """Recycles the memory of jobs, and keeps up to `keep_bytes` idle. Any thread may use it."""
 
-    `allocate(slot, count)` makes the arrays; slot -1 asks for int64 splits. Bytes values are
-    announced with `reserve(slot, count, content_bytes)`. Either may raise to refuse. Where `padded[slot]`
-    is set, zeros make each row as long as the longest of its batch. The splits don't count them.
+    def __init__(self, keep_bytes: int, /) -> None: ...
+    def peak_bytes(self) -> int: ...
+    def close(self) -> None: ...
+
+class Job:
+    """Work in steps that need no GIL. After each `run`, here or by `Workers`, call `advance`."""
+
+    def run(self) -> None: ...
+    def advance(self) -> bool:
+        """Make the bytes objects that the next step fills. False once the job has finished."""
+
+    def outcome(self) -> tuple[int, int, int, int, bytes]:
+        """Return its `Ending`, its rows, the bytes that they take, the slot for which memory ran out, and,
+        with `flag_all`, a flag a record (empty if all are 0).
+        """
+
+    def columns(self) -> list[_Column]:
+        """Take the buffers of each slot. Padding is in the values, but the splits don't count it."""
+
+    def reading(self) -> tuple[list[tuple[int, int, int, int]], int, Any, Any, float]:
+        """Take the fields of a `Reading`, with a buffer for its refs; and the seconds spent reading."""
+
+def decode_job(
+    heap: Heap | None, decoding: _Decoding, records: _Records, first: int, size: int, flag_all: bool, /
+) -> Job:
+    """Decode as many whole batches as fit: `first` rows, then `size` at a time. See table.h."""
+
+def read_job(
+    heap: Heap | None,
+    decoding: _Decoding | None,
+    files: tuple[tuple[bytes, int, int, int, int], ...],
+    ranges: tuple[tuple[int, int, int, bool, int], ...],
+    max_record_bytes: int,
+    skim: bool,
+    /,
+) -> Job:
+    """Read and verify ranges, and decode them if told how. See ranges.h.
+
+    A file is (path, size, mtime_ns, inode, ctime_ns). A range is (file, start, stop, guess, count or -1).
     """
+
+class Workers:
+    """Threads that run one step of each job, as in workers.h. Only `keep_off` is for any thread."""
+
+    def __init__(self, threads: int, /) -> None: ...
+    def fileno(self) -> int: ...
+    def submit(self, jobs: tuple[Job, ...], urgent: bool, quiet: bool, /) -> None: ...
+    def finished(self) -> list[Job]: ...
+    def stuck(self, seconds: float, /) -> Job | None: ...
+    def keep_off(self, wanted: bool, quiet: bool, wake: bool, /) -> int: ...
+    def close(self, seconds: float, /) -> None: ...
 
 def frame_rows(columns: tuple[tuple[Any, ...], ...], offsets: NDArray[Any], /) -> bytes:
     """Return each row as a framed Example, and fill in the `offsets` of the frames and of their end.

@@ -6,6 +6,7 @@
 
 #include "crc32c.h"
 #include "framing.h"
+#include "template.h"
 #include "varint.h"
 
 static bool check_position(Py_buffer *view, Py_ssize_t position, Py_ssize_t lowest) {
@@ -82,13 +83,15 @@ static PyObject *find_header(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromSsize_t(found == span.size ? -1 : (Py_ssize_t)found);
 }
 
-static PyObject *payloads(PyObject *Py_UNUSED(module), PyObject *source) {
-    tfr_records records = {0};
-    PyObject *list = NULL;
-    if (tfr_records_acquire(&records, source))
-        list = tfr_records_unframe(&records) ? tfr_bytes_list(records.spans, records.count, NULL) : tfr_frame_error();
-    tfr_records_release(&records);
-    return list;
+int tfr_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    if (!*type) *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type ? PyModule_AddType(module, *type) : -1;
+}
+
+void tfr_free_object(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    PyObject_Free(object);
+    Py_DECREF((PyObject *)type);
 }
 
 static PyMethodDef methods[] = {
@@ -96,9 +99,10 @@ static PyMethodDef methods[] = {
     {"read_ranges", tfr_py_read_ranges, METH_VARARGS, NULL},
     {"fast_verify", fast_verify, METH_VARARGS, NULL},
     {"find_header", find_header, METH_VARARGS, NULL},
-    {"payloads", payloads, METH_O, NULL},
+    {"payloads", tfr_py_payloads, METH_O, NULL},
     {"compile_schema", tfr_py_compile_schema, METH_VARARGS, NULL},
-    {"decode", tfr_py_decode, METH_VARARGS, NULL},
+    {"decode_job", tfr_py_decode_job, METH_VARARGS, NULL},
+    {"read_job", tfr_py_read_job, METH_VARARGS, NULL},
     {"frame_rows", tfr_py_frame_rows, METH_VARARGS, NULL},
     {"best_fit", tfr_py_best_fit, METH_VARARGS, NULL},
     {"fill_packed", tfr_py_fill_packed, METH_VARARGS, NULL},
@@ -112,6 +116,8 @@ static PyMethodDef methods[] = {
 static int set_up(PyObject *module) {
     tfr_crc32c_init();
     tfr_varint_init();
+    tfr_template_init();
+    if (tfr_add_memory_types(module) || tfr_add_job_type(module) || tfr_add_workers_type(module)) return -1;
     return PyModule_AddStringConstant(module, "crc_routine", tfr_crc32c_name);
 }
 

@@ -5,16 +5,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/uio.h>
-#include <time.h>
 #include <unistd.h>
 
-#define PIECE_BYTES TFR_SEARCH_BYTES
+#include "workers.h"
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
+#define PIECE_BYTES TFR_SEARCH_BYTES
 
 /* Read a piece if the page cache has it, or else all that is left: slow storage wants large requests. */
 static ssize_t read_more(int fd, const tfr_read *read) {
@@ -51,13 +46,13 @@ static int read_from(int fd, tfr_read *read, uint64_t max_record_bytes, bool unc
 }
 
 int tfr_read_range(tfr_read *read, uint64_t max_record_bytes, bool uncached) {
-    double start = now();
+    double start = tfr_now();
     int fd = read->fd;
     /* A pipe that was put in the file's place must not block. */
     while (read->path && (fd = open(read->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC)) < 0)
         if (errno != EINTR) return errno;
     int error = read_from(fd, read, max_record_bytes, uncached);
     if (read->path) close(fd);
-    read->seconds = now() - start;
+    read->seconds = tfr_now() - start;
     return error;
 }

@@ -1,4 +1,4 @@
-/* Reading the values of one Feature message. */
+/* Reading the key and the values of one map entry. */
 #ifndef TFR_VALUES_H
 #define TFR_VALUES_H
 
@@ -38,6 +38,21 @@ TFR_INLINE bool tfr_only(tfr_span message, uint8_t tag, tfr_span *field) {
     return tfr_take(&message, tag, field) && message.size == 0;
 }
 
+/* Keys are short, so words beat a call of memcmp. Two overlapping loads cover any tail. */
+TFR_INLINE uint64_t tfr_tail_word(tfr_span key) {
+    if (key.size >= 8) return tfr_load64(key.data + key.size - 8);
+    if (key.size >= 4) return tfr_load32(key.data) | (uint64_t)tfr_load32(key.data + key.size - 4) << 32;
+    if (key.size == 0) return 0;
+    return key.data[0] | (uint64_t)key.data[key.size / 2] << 8 | (uint64_t)key.data[key.size - 1] << 16;
+}
+
+TFR_INLINE bool tfr_has_key(const tfr_slot *slot, tfr_span key, bool is_list) {
+    if (slot->key.size != key.size || slot->is_list != is_list) return false;
+    for (size_t i = 0; i + 8 < key.size; i += 8)
+        if (tfr_load64(slot->key.data + i) != tfr_load64(key.data + i)) return false;
+    return tfr_tail_word(slot->key) == tfr_tail_word(key);
+}
+
 /* Store the low bytes of an integer, if it fits the slot's type. */
 TFR_INLINE bool tfr_store(const tfr_slot *slot, uint64_t value, uint8_t *out, size_t index) {
     if (TFR_LIKELY(slot->width == 8)) {
@@ -63,7 +78,7 @@ TFR_INLINE void tfr_store_floats(const tfr_slot *slot, tfr_span packed, uint8_t 
     }
 }
 
-static size_t tfr_read_packed(const tfr_slot *slot, tfr_span packed, const uint8_t *limit, uint8_t *out,
+static inline size_t tfr_read_packed(const tfr_slot *slot, tfr_span packed, const uint8_t *limit, uint8_t *out,
                               size_t count, size_t room) {
     const uint8_t *p = packed.data, *end = p + packed.size;
     uint64_t block[TFR_BLOCK_BYTES];
@@ -90,7 +105,7 @@ static size_t tfr_read_packed(const tfr_slot *slot, tfr_span packed, const uint8
 
 /* Write the values of a Feature to `out`, which has room for `room`; or, if out is NULL,
  * only count them. Returns their number, or TFR_INVALID. Bytes may be loaded up to `limit`. */
-static size_t tfr_read_values(const tfr_slot *slot, tfr_span feature, const uint8_t *limit, uint8_t *out,
+static inline size_t tfr_read_values(const tfr_slot *slot, tfr_span feature, const uint8_t *limit, uint8_t *out,
                               size_t room) {
     tfr_span list, field;
     size_t count = 0;

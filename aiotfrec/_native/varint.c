@@ -28,10 +28,13 @@ size_t tfr_short_varints_plain(const uint8_t *restrict p, uint64_t starts, uint8
 /* For each set of starts among 8 bytes, the shuffle that gives each start a word: the 4 bytes from there on. */
 static _Alignas(32) uint8_t shuffles[256][32];
 
-__attribute__((target("avx2,popcnt"))) static size_t short_varints_avx2(const uint8_t *p, uint64_t starts,
-                                                                        uint8_t *out) {
+#define TARGET __attribute__((target("avx2,popcnt,bmi2")))
+
+TARGET static inline size_t short_varints_avx2(const uint8_t *p, uint64_t starts, uint8_t *out) {
     const __m256i high_bits = _mm256_set1_epi8(-0x80), zero = _mm256_setzero_si256();
     size_t n = 0;
+    for (size_t line = 0; line < 5; line++) __builtin_prefetch((const void *)((uintptr_t)out + 2048 + 64 * line), 1);
+#pragma GCC unroll 8
     for (int i = 0; i < TFR_BLOCK_BYTES; i += 8, starts >>= 8) {
         __m256i words = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(p + i)));
         words = _mm256_shuffle_epi8(words, _mm256_load_si256((const void *)shuffles[(uint8_t)starts]));
@@ -49,7 +52,7 @@ __attribute__((target("avx2,popcnt"))) static size_t short_varints_avx2(const ui
 
 void tfr_varint_init(void) {
     static const int word_of[8] = {0, 1, 4, 5, 2, 3, 6, 7}; /* Unpacking goes by halves of the vector. */
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("popcnt")) return;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("popcnt") || !__builtin_cpu_supports("bmi2")) return;
     for (unsigned starts = 0; starts < 256; starts++)
         for (unsigned rest = starts, n = 0; rest; rest &= rest - 1, n++)
             for (int byte = 0; byte < 4; byte++)

@@ -12,13 +12,15 @@
 #define TFR_HIGH_BITS 0x8080808080808080ull
 #define TFR_BLOCK_BYTES 64
 
-/* The value of the varint in the low `size` (1 to 8) bytes of `word`. */
-TFR_INLINE uint64_t tfr_squeeze(uint64_t word, size_t size) {
-    word &= ~TFR_HIGH_BITS >> (64 - 8 * size);
-    word = (word & 0x007f007f007f007full) | ((word & 0x7f007f007f007f00ull) >> 1);
-    word = (word & 0x00003fff00003fffull) | ((word & 0x3fff00003fff0000ull) >> 2);
-    return (word & 0x000000000fffffffull) | ((word & 0x0fffffff00000000ull) >> 4);
+/* The value of 8 digits of 7 bits, one in each byte. */
+TFR_INLINE uint64_t tfr_join_digits(uint64_t word) {
+    word -= (word & 0x7f007f007f007f00ull) >> 1;
+    word -= 3 * ((word & 0x3fff00003fff0000ull) >> 2);
+    return (uint32_t)word + (word >> 32 << 28);
 }
+
+/* The value of the varint in the low `size` (1 to 8) bytes of `word`. */
+TFR_INLINE uint64_t tfr_squeeze(uint64_t word, size_t size) { return tfr_join_digits(word & ~TFR_HIGH_BITS >> (64 - 8 * size)); }
 
 /* Read one varint. Returns the position after it, or NULL if it is cut short or too long. */
 TFR_INLINE const uint8_t *tfr_varint(const uint8_t *p, const uint8_t *end, const uint8_t *limit,

@@ -8,10 +8,9 @@ or buckets; `ranks` evens out an evaluation.
 Each stage is a task of `io.tasks`. When the pipeline returns or is cancelled, all are cancelled with it.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from .._io.context import IOContext
 from .._io.metrics import Metrics
@@ -22,15 +21,16 @@ from .._spec.stream_spec import StreamSpec
 from .._tasks.channel import Channel
 from .._tasks.coordinator import Coordinator
 from .decode.origin import OriginCutter, add_origins
-from .decode.skip import end_epoch_before_error, raise_failures, skip_failures
-from .decode.tasks import collect_decodes, submit_decodes
+from .decode.pool import DecoderPool
+from .decode.skip import end_epoch_before_error, skip_failures
+from .decode.stages import collect_decodes, submit_decodes
 from .finish.batch import cut_batches
 from .finish.pad import pad_batches
 from .finish.ranks import refuse_rows_left, take_turns
 from .finish.row_batch import blank_of, cut_row_batches, unwrap_batches
 from .finish.transform import Transform, collect_transforms, submit_transforms
-from .items import BatchGroup, Decoded, Raw, Rows
-from .output import OutputQueue, deliver
+from .items import BatchGroup, Decoded, Rows
+from .output import Delivery, OutputQueue
 from .planning import SourcePlan, plan_records, plan_rows
 from .read.block_order import read_blocks
 from .read.file_order import read_files
@@ -39,15 +39,12 @@ from .rows.groups import collect_drained, drain_groups, gather_groups
 from .rows.maker import RowMaker
 from .rows.mix import mix_rows
 from .rows.stages import RowPool, collect_rows, submit_rows
+from .stage import start, start_reader
 
-A = TypeVar("A")
-B = TypeVar("B")
-P = ParamSpec("P")
 # The contexts of the sources, the batches, and how to find out what makes a batch of no rows.
 _Batches: TypeAlias = tuple[list[IOContext], Channel[BatchGroup], Callable[[], Awaitable[Callable[[], Any]]]]
 
 _COLUMNS_PER_ROW = 16
-_RAW_QUEUE_ITEMS = 64  # Enough for small files to fill a decode task. `Memory.records` bounds the bytes.
 
 
 async def run_stream(
@@ -62,12 +59,12 @@ async def run_stream(
         plan = await plan_records(io, spec, spec.start, output.begin)
         sources, batches, blank = _record_batches(io, plan)
     if spec.pad_remainder:
-        batches = _start(io, pad_batches, batches, io, spec, output.state, blank)
+        batches = start(io, pad_batches, batches, io, spec, output.state, blank)
     if transform:
-        transforming = _start(io, submit_transforms, batches, io, transform, spec.seed, spec.rank)
-        batches = _start(io, collect_transforms, transforming, io)
+        transforming = start(io, submit_transforms, batches, io, transform, spec.seed, spec.rank)
+        batches = start(io, collect_transforms, transforming, io)
     with io.metrics.watching(_gauges(io, sources, output)):
-        await deliver(batches, output)
+        await batches.drain_into(Delivery(io, output).put)
 
 
 def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
@@ -76,8 +73,8 @@ def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
     columns = _decoded(io, plan, spec.batch_size)
     cutter = OriginCutter(plan.decoder) if spec.origin else plan.decoder
     if spec.origin:
-        columns = _start(io, add_origins, columns, plan.files)
-    batches = _start(io, cut_batches, columns, io, spec, cutter, spec.start.batches)
+        columns = start(io, add_origins, columns, plan.files)
+    batches = start(io, cut_batches, columns, io, spec, cutter, spec.start.batches)
 
     async def blank() -> Callable[[], Any]:
         return cutter.blank
@@ -94,34 +91,29 @@ def _row_batches(io: IOContext, spec: StreamSpec, plans: dict[str, SourcePlan], 
         window_bytes = plan.shuffle.window_bytes if plan.shuffle else 0
         parts.append(io.with_storage(plan.source.files).share(float(share), window_bytes))
         feeds[name] = Feed(_rows(parts[-1], plan), plan, shared, partial(_has_a_row, io, plan))
-    mixed = _start(
+    mixed = start(
         io, mix_rows, feeds, io, spec.as_one_rank() if spec.by_turns else spec, state.position, shared
     )
     steps = spec.steps + spec.gives_every_row if spec.steps is not None else None  # One more shows rows left.
     if spec.bucket:
-        batches = _start(io, unwrap_batches, mixed, spec, state.batches, steps)
+        batches = start(io, unwrap_batches, mixed, spec, state.batches, steps)
     else:
-        batches = _start(io, cut_row_batches, mixed, io, spec, state.batches, steps)
+        batches = start(io, cut_row_batches, mixed, io, spec, state.batches, steps)
     if spec.by_turns:
-        batches = _start(io, take_turns, batches, spec.rank, spec.world_size, state.batches)
+        batches = start(io, take_turns, batches, spec.rank, spec.world_size, state.batches)
     elif spec.gives_every_row and spec.steps is not None:
-        batches = _start(io, refuse_rows_left, batches, spec.steps)
+        batches = start(io, refuse_rows_left, batches, spec.steps)
     return parts, batches, partial(_blank_rows, io, plans)
 
 
 def _decoded(io: IOContext, plan: SourcePlan, batch_size: int) -> Channel[Decoded]:
     """read ─▶ order ─▶ decode ─▶ skip"""
-    records: Channel[Raw] = Channel(_RAW_QUEUE_ITEMS)
-    read = read_blocks if plan.table else read_files
-    io.tasks.spawn(_run(partial(read, records, io, plan), records), "source")
-    as_rows = plan.spec.is_row_stream
-    identify = as_rows or plan.spec.origin
-    decoding = _start(io, submit_decodes, records, io, plan.decoder, batch_size, as_rows, identify, plan.seed)
-    columns = _start(io, collect_decodes, decoding, io)
-    columns = _start(io, raise_failures, columns, plan.source.files.skip)
+    records = start_reader(io, partial(read_blocks if plan.table else read_files, plan=plan))
+    decoding = start(io, submit_decodes, records, pool := DecoderPool(io, plan, batch_size))
+    columns = start(io, collect_decodes, decoding, pool)
     if plan.source.files.skip:
-        columns = _start(io, skip_failures, columns, io.metrics, resumed=plan.spec.start.batches > 0)
-    return _start(io, end_epoch_before_error, columns) if plan.spec.one_by_one else columns
+        columns = start(io, skip_failures, columns, io.metrics, resumed=plan.spec.start.batches > 0)
+    return start(io, end_epoch_before_error, columns) if plan.spec.one_by_one else columns
 
 
 def _rows(io: IOContext, plan: SourcePlan) -> Channel[Rows]:
@@ -131,12 +123,12 @@ def _rows(io: IOContext, plan: SourcePlan) -> Channel[Rows]:
     least = (
         1 if pool.maker.expands else min(len(plan.decoder.fields) // _COLUMNS_PER_ROW, plan.spec.batch_size)
     )
-    making = _start(io, submit_rows, _decoded(io, plan, least or 1), pool)
-    rows = _start(io, collect_rows, making, io, pool)
+    making = start(io, submit_rows, _decoded(io, plan, least or 1), pool)
+    rows = start(io, collect_rows, making, io, pool)
     if plan.group_size:
-        groups = _start(io, gather_groups, rows, io, plan)
-        draining = _start(io, drain_groups, groups, io, plan)
-        rows = _start(io, collect_drained, draining, io)
+        groups = start(io, gather_groups, rows, io, plan)
+        draining = start(io, drain_groups, groups, io, plan)
+        rows = start(io, collect_drained, draining, io)
     return rows
 
 
@@ -175,30 +167,3 @@ async def _first_row(io: IOContext, plan: SourcePlan) -> tuple[Columns, PadValue
     if feed.error and not feed.ready:
         raise feed.error
     return (feed.take(1)[0][0], shared.pads) if feed.ready else None
-
-
-def _start(
-    io: IOContext,
-    stage: Callable[Concatenate[A, Channel[B], P], Awaitable[None]],
-    inbox: A,
-    /,
-    *args: P.args,
-    **kwargs: P.kwargs,
-) -> Channel[B]:
-    """Make a stage's bounded queue, and start the stage."""
-    outbox: Channel[B] = Channel(io.limits.prefetch)
-    io.tasks.spawn(_run(partial(stage, inbox, outbox, *args, **kwargs), outbox), stage.__name__)
-    return outbox
-
-
-async def _run(stage: Callable[[], Awaitable[None]], outbox: Channel[Any]) -> None:
-    """Run a stage, and tell the next one how it ended."""
-    try:
-        await stage()
-    except asyncio.CancelledError:
-        outbox.close(RuntimeError("the stream was stopped"))
-        raise
-    except BaseException as error:  # Even a transform's SystemExit belongs to the caller, not to our loop.
-        outbox.close(error)
-    else:
-        outbox.close()

@@ -1,7 +1,8 @@
-"""What travels between the stages: `RecordBatch`, `ColumnBatch`, perhaps `RowBatch`, and `BatchGroup`."""
+"""What travels between the stages: raw records or ranges, then columns, perhaps rows, and batches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,12 +10,15 @@ from numpy.typing import NDArray
 
 from .._errors import DecodeError
 from .._format.framing.records import RecordRefs
+from .._io.context import IOContext
+from .._io.ranges import FileRange, JobPolicy
 from .._order.backlog import RecordPosition
 from .._order.blocks import Ints
 from .._order.row_state import RowPosition
 from .._rows.columns import Columns, PadValues
+from .._tasks.channel import Channel
 from .._tasks.limiter import Lease
-from .positions import Numbering, PositionMap, Progress
+from .positions import Numbering, PositionMap, Progress, RangeRecords
 
 Leases: TypeAlias = tuple[Lease, ...]
 
@@ -35,11 +39,27 @@ class RecordBatch:
     position_after: Callable[[int], RecordPosition]  # that many records. It must hold none of their data.
     lease: Lease  # of `Memory.records`, until the last record is decoded
     is_window: bool = False  # The next window may be waiting for this one's memory.
+    roomy: bool = False  # Jobs have read it, so its groups may be as large as `Memory.roomy_bytes`.
     _numbering: Numbering | None = None
 
     def numbering(self) -> Numbering:
-        self._numbering = self._numbering or Numbering(self.refs.chunks, self.files)
+        self._numbering = self._numbering or Numbering.of_chunks(self.refs.chunks, self.files)
         return self._numbering
+
+
+@dataclass(slots=True)
+class RangeBatch:
+    """Raw records in their final order that are still in their files, for a job to read as it decodes."""
+
+    epoch: int
+    ranges: list[FileRange]
+    position_after: Callable[[RangeRecords, int], RecordPosition]  # that many of what a job has taken
+    # It sends what the job has given back as a reader would, and returns the offset and number that follow.
+    reread: Callable[[list[FileRange], "Channel[Raw]", IOContext], Awaitable[tuple[int, int]]]
+    policy: JobPolicy
+    lease: Lease  # of `Memory.records`, until its job is made
+    end: asyncio.Future[tuple[int, int]] = field(default_factory=asyncio.Future)  # that offset and number
+    places: int = 0  # that have been decoded so far
 
 
 @dataclass(slots=True)
@@ -118,14 +138,37 @@ class OutputBatch:
 
 
 @dataclass(slots=True)
+class LazyBatches(Sequence[OutputBatch]):
+    """Consecutive batches, each of which is made by whoever asks for it, and may be made again."""
+
+    length: int
+    value_of: Callable[[int], Any]
+    position_of: Callable[[int], Progress]  # It must hold none of the values.
+
+    @classmethod
+    def of(cls, batches: Sequence[OutputBatch]) -> "LazyBatches":
+        if isinstance(batches, LazyBatches):
+            return batches
+        values, positions = [batch.value for batch in batches], [batch.position for batch in batches]
+        return cls(len(batches), values.__getitem__, positions.__getitem__)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(self.length)[index]
+        return OutputBatch(self.value_of(index), self.position_of(index))
+
+
+@dataclass(slots=True)
 class BatchGroup:
     """Consecutive batches, perhaps none. The leases are released when the caller has the last."""
 
-    batches: list[OutputBatch]
+    batches: Sequence[OutputBatch]
     leases: Leases
     blank: Callable[[], Any] | None = None  # makes a batch of no rows, where only the rows tell its columns
 
 
-Raw: TypeAlias = RecordBatch | EpochEnd
+Raw: TypeAlias = RecordBatch | RangeBatch | EpochEnd
 Decoded: TypeAlias = ColumnBatch | EpochEnd
 Rows: TypeAlias = RowBatch | EpochEnd

@@ -1,28 +1,70 @@
 """The last stage, and the queue that carries batches from the pipeline's loop to the caller's thread."""
 
-import asyncio
 import contextlib
 import copy
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
+from .._io.context import IOContext
 from .._order.row_state import RowState
 from .._order.state import State
-from .._tasks.channel import Channel
-from .._tasks.notifier import Notifier, call_soon
-from .items import BatchGroup, OutputBatch, release
+from .._tasks.notifier import Notifier
+from .items import BatchGroup, LazyBatches, Leases, OutputBatch, release
 from .positions import Progress
 
+_FEWEST_CALM_GROUPS, _MOST_CALM_GROUPS = 3, 192
 
-async def deliver(inbox: Channel[BatchGroup], output: "OutputQueue") -> None:
-    """Hand the batches over. This is where the leases of `Memory.groups` and `.transformed` end."""
-    loop = asyncio.get_running_loop()
-    async for group in inbox:
+
+class Delivery:
+    """Hands the batches over. This is where the leases of `Memory.groups` and `.transformed` end.
+
+    A caller that finds group after group ready sets the pace, and its time is what counts. Then our threads
+    keep off its core, and only it wakes the loop, for several groups at once: each wake takes the GIL.
+    """
+
+    def __init__(self, io: IOContext, output: "OutputQueue") -> None:
+        self._output, self._jobs = output, io.jobs
+        self._most_held = max(io.limits.prefetch // 3 - 1, 0)
+        self._held: deque[Leases] = deque()
+        self._calm, self._calm_enough = 0, _FEWEST_CALM_GROUPS
+        output.when_starved = self._starved
+
+    def put(self, group: BatchGroup) -> None:
         if group.batches:
-            output.put(group.batches, partial(call_soon, loop, release, group.leases))
+            self._output.put(group.batches, partial(self._taken, group.leases))
         else:
             release(group.leases)
+
+    def _taken(self, leases: Leases, ready: int) -> None:
+        """This runs on the caller's thread. `ready` counts the groups that follow, up to 2."""
+        if leases:
+            self._held.append(leases)
+            self._calm += 1
+        is_due = len(self._held) > (self._most_held if ready > 1 else 0)
+        self._jobs.hear_caller(self._calm > self._calm_enough, ready > 1, self._release if is_due else None)
+
+    def _starved(self) -> None:
+        """Likewise, before it waits."""
+        if self._calm > self._calm_enough:  # We needed that core after all.
+            self._calm_enough = min(2 * self._calm_enough, _MOST_CALM_GROUPS)
+        self._calm = 0
+        self._jobs.hear_caller(False, False, self._release if self._held else None)
+
+    def _release(self) -> None:
+        while self._held:
+            release(self._held.popleft())
+
+
+class _Group(NamedTuple):
+    """The batches of the steps from `first` to `last`."""
+
+    batches: LazyBatches
+    first: int
+    last: int
+    when_taken: Callable[[int], None]
 
 
 class OutputQueue:
@@ -33,27 +75,40 @@ class OutputQueue:
 
     def __init__(self, start: State | RowState) -> None:
         self.state = start  # at the stream's start. `begin` binds it to the files.
-        self.last: Progress | None = None  # of the last batch taken
+        # The step of the next batch to be taken, and how to work out the position of the one before.
+        self._taken: tuple[int, Callable[[int], Progress] | None, int] = start.batches, None, 0
         self.begun = self.closed = False
         self.changed = Notifier()
-        self._ready: dict[int, tuple[OutputBatch, Callable[[], None] | None]] = {}  # by step
+        self.when_starved: Callable[[], None] | None = None
+        self._ready: dict[int, _Group] = {}  # by step
+        self._put = start.batches  # the step of the next batch to be put
         self._error: BaseException | None = None
+
+    @property
+    def last(self) -> Progress | None:
+        """The position of the last batch taken."""
+        _, position_of, index = self._taken
+        return position_of(index) if position_of else None
 
     def begin(self, state: State | RowState) -> None:
         self.state, self.begun = state, True
         self.changed.notify()
 
-    def put(self, batches: list[OutputBatch], when_taken: Callable[[], None]) -> None:
-        """Add batches. `when_taken` is called, perhaps more than once, as the last one is taken."""
+    def put(self, batches: Sequence[OutputBatch], when_taken: Callable[[int], None]) -> None:
+        """Add batches. As the last is taken, `when_taken` hears, perhaps twice, if 0, 1 or more follow."""
         if not self.closed:
-            last = batches[-1]
-            self._ready.update({b.position.step: (b, when_taken if b is last else None) for b in batches})
+            first, self._put = self._put, self._put + len(batches)
+            self._ready.update(
+                dict.fromkeys(
+                    range(first, self._put), _Group(LazyBatches.of(batches), first, self._put - 1, when_taken)
+                )
+            )
             self.changed.notify()
 
     def close(self, error: BaseException | None = None) -> None:
         """Say that no batch will follow, and why. Only the first call counts."""
         if not self.closed:
-            self._error, self.closed = error, True
+            self._error, self.closed, self.when_starved = error, True, None
             self.changed.notify()
 
     def discard(self) -> None:
@@ -63,7 +118,7 @@ class OutputQueue:
         self.changed.notify()
 
     def groups(self) -> int:
-        return sum(when_taken is not None for _, when_taken in self._ready.copy().values())
+        return len({group.first for group in self._ready.copy().values()})
 
     def can_take(self) -> bool:
         """Say whether there is no need to wait: there is a batch, or there never will be one."""
@@ -73,25 +128,29 @@ class OutputQueue:
     def drained(self) -> bool:
         return self.closed and not self._ready
 
-    def take(self) -> OutputBatch | None:
-        """Take the next batch, if it is there and no other thread gets it first.
+    def take(self) -> tuple[Any] | None:
+        """Take the next batch, as a tuple of one, if it is there and no other thread gets it first.
 
         Python handles signals only at calls and loops. All calls here come first and may be repeated, and
         none follows the `del`. So Ctrl-C leaves the batch either untouched, or counted and returned;
         provided that the caller, too, makes no call before it returns the batch.
         """
-        step = self.last.step + 1 if self.last else self.state.batches
-        batch, when_taken = self._ready.get(step, (None, None))
-        if batch is None:
+        step = self._taken[0]
+        if (group := self._ready.get(step)) is None:
+            if starved := self.when_starved:
+                starved()
             return None
-        if when_taken:
-            when_taken()
+        batches, first, last, when_taken = group
+        batch = batches.value_of(step - first)
+        if step == last:
+            following = self._ready.get(step + 1)
+            when_taken(0 if following is None else 1 + (following.last + 1 in self._ready))
         try:
             del self._ready[step]
         except KeyError:
             return None
-        self.last = batch.position
-        return batch
+        self._taken = step + 1, batches.position_of, step - first
+        return (batch,)
 
     @property
     def failed(self) -> bool:

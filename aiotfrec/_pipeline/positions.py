@@ -4,13 +4,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._format.framing.records import Chunk, paths_of
+from .._io.ranges import FileRange, Reading
 from .._listing.names import listed
 from .._order.backlog import RecordPosition
 from .._order.blocks import Ints
@@ -18,11 +19,15 @@ from .._ragged import splits_of
 
 
 class Numbering:
-    """Finds the file and the record number of a `RecordBatch`'s refs. It holds none of the records' data."""
+    """Finds the file and the record number of a raw item's refs. It holds none of the records' data."""
 
-    def __init__(self, chunks: Sequence[Chunk], files: Sequence[int]) -> None:
-        self._files, self._starts = files, [chunk.starts for chunk in chunks]
-        self._firsts = [chunk.record for chunk in chunks]
+    def __init__(self, starts: Sequence[Ints], firsts: Sequence[int], files: Sequence[int]) -> None:
+        """For each chunk or range: the low halves of its refs, its first record's number, and its file."""
+        self._starts, self._firsts, self._files = starts, firsts, files
+
+    @classmethod
+    def of_chunks(cls, chunks: Sequence[Chunk], files: Sequence[int]) -> Self:
+        return cls([chunk.starts for chunk in chunks], [chunk.record for chunk in chunks], files)
 
     def of(self, refs: Ints) -> tuple[Ints, Ints]:
         every_ref, files, shifts = self._tables
@@ -36,8 +41,29 @@ class Numbering:
         return every_ref, np.array(self._files), np.array(self._firsts) - splits_of(counts)[:-1]
 
 
+class RangeRecords(NamedTuple):
+    """Where the records lie that a job has decoded from ranges. The first of those has its `record`."""
+
+    ranges: list[FileRange]
+    reading: Reading
+
+    def locate(self, row: int) -> tuple[FileRange, int, int, int]:
+        """Return a record's range, its offset, its number in the file, and its stored checksum."""
+        refs, checksums = self.reading.refs, np.frombuffer(self.reading.data, np.uint32)
+        index, position = divmod(refs.item(row), 1 << 32)
+        part, first = self.ranges[index], bisect_left(refs.data, index << 32)
+        offset = self.reading.taken[index][0] + position
+        return part, offset, (part.record or 0) + row - first, checksums.item(row)
+
+    def numbering(self) -> Numbering:
+        edges = list(accumulate((rows for _, _, rows, _ in self.reading.taken), initial=0))
+        low, parts = self.reading.refs & 0xFFFFFFFF, self.ranges[: len(edges) - 1]
+        starts = [low[start:stop] for start, stop in pairwise(edges)]
+        return Numbering(starts, [part.record or 0 for part in parts], [part.file.place for part in parts])
+
+
 class Excerpt(NamedTuple):
-    """Consecutive records of one `RecordBatch`, from number `first` on, without their data."""
+    """Consecutive records of one raw item, from number `first` on, without their data."""
 
     position_after: Callable[[int], RecordPosition]
     first: int

@@ -141,6 +141,13 @@ class Storage:
 
         return await self._retry.retry_rest(read, requests, outcomes)
 
+    def note_read(self, size: int, requests: int, seconds: float) -> None:
+        """Count reads that were made one after another."""
+        if not self._counters.bytes:  # A mount may answer `stat` from a cache, so that was only a guess.
+            self._latencies.clear()
+        self._counters.bytes += size
+        self._note_latency(seconds / max(requests, size / MIB))
+
     def hold(self, file: File) -> None:
         """Keep a file open between its reads, until `release`."""
         self._holds[file] += 1
@@ -253,7 +260,7 @@ class Storage:
 
     async def _read(self, requests: Sequence[Request], bypass_cache: bool) -> list[Buffer]:
         buffers, seconds = await requests[0][0].backend.read(requests, bypass_cache)
-        self._note_read(buffers, seconds)
+        self.note_read(sum(len(buffer.data) for buffer in buffers), len(buffers), seconds)
         return buffers
 
     async def _read_at_once(
@@ -261,15 +268,8 @@ class Storage:
     ) -> list[Buffer | Exception]:
         outcomes, seconds = await self._local.read_at_once(requests, bypass_cache, timeout_seconds)
         if buffers := [outcome for outcome in outcomes if isinstance(outcome, Buffer)]:
-            self._note_read(buffers, seconds)
+            self.note_read(sum(len(buffer.data) for buffer in buffers), len(buffers), seconds)
         return outcomes
-
-    def _note_read(self, buffers: list[Buffer], seconds: float) -> None:
-        size = sum(len(buffer.data) for buffer in buffers)
-        if not self._counters.bytes:  # A mount may answer `stat` from a cache, so that was only a guess.
-            self._latencies.clear()
-        self._counters.bytes += size
-        self._note_latency(seconds / max(len(buffers), size / MIB))
 
     def _note_latency(self, seconds: float) -> None:
         self._latencies.append(seconds)

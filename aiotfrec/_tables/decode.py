@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._buffers import Allowance
 from .._errors import DecodeError
 from .._features import BYTES, FeatureMap, VarLenFeature
-from .._format.decode.decoder import AnyDecoder, Decoded, Decoder
-from .._format.decode.engines import Empty, Source
+from .._format.decode.decoder import AnyDecoder, Decoder
+from .._format.decode.engines import Empty
 from .._format.decode.fields import Field
-from .._format.decode.padded import Batching
 from .._ragged import Array, Ragged
 from .._shown import shown
 from .arrays import arrow_array
@@ -27,17 +25,9 @@ def batch_rows(batch_bytes: int, record_bytes: int, decoder: AnyDecoder | None) 
 class ArrowDecoder(Decoder):
     """Gives record batches. Whatever varies in length is a list, without padding."""
 
+    pads = False
     large = False  # Whether all lists and bytes take Arrow's types with 64-bit offsets.
     _text: Collection[str] = ()
-
-    def decode(
-        self,
-        source: Source,
-        allowance: Allowance,
-        batching: Batching | None = None,
-        draws: Array | None = None,
-    ) -> Decoded:
-        return super().decode(source, allowance, None, draws)
 
     def batches(self, columns: list[Any], cuts: Sequence[slice], empty: Empty = np.empty) -> list[Any]:
         return [pa.record_batch(dict(self._arrays([column[cut] for column in columns]))) for cut in cuts]

@@ -40,6 +40,7 @@ class TableRowDecoder(TableDecoder):
     ) -> None:
         super().__init__(features, sequence_features, text, inferred)
         self._streamed = streamed
+        self.suits_jobs &= not (streamed and inferred)
         self.pad_values = streamed.pad_values if streamed else {}
         self._nullable = [field.name for field in self.fields if field.nullable]
 

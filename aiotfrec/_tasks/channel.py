@@ -1,6 +1,7 @@
 """The queue between two stages."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -18,6 +19,19 @@ class Channel(asyncio.Queue[T]):
         super().__init__(capacity)
         self._closed = False
         self._error: BaseException | None = None
+        self._sink: Callable[[T], None] | None = None
+
+    async def put(self, item: T) -> None:
+        if self._sink:
+            self._sink(item)
+        else:
+            await super().put(item)
+
+    async def drain_into(self, sink: Callable[[T], None]) -> None:
+        """Consume with a function that the producer calls itself. That saves a turn of the loop."""
+        self._sink = sink
+        assert self.empty(), "the producer has begun"
+        await anext(self, None)
 
     def close(self, error: BaseException | None = None) -> None:
         self._closed, self._error = True, error

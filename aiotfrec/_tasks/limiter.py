@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 
 class Budget:
@@ -23,6 +24,12 @@ class Budget:
     async def lease(self, amount: int = 1, overdraft: int = 0) -> "Lease":
         """Wait until less than the limit plus `overdraft` is in use, then charge `amount`."""
         while self.used >= self.limit + overdraft:
+            await self.next_release()
+        return Lease(self, amount)
+
+    async def lease_whole(self, amount: int) -> "Lease":
+        """Wait until all of `amount` fits, or nothing else is in use, then charge it."""
+        while self.used and self.used + amount > self.limit:
             await self.next_release()
         return Lease(self, amount)
 
@@ -56,6 +63,12 @@ class Lease:
     def grow(self, amount: int) -> None:
         self.amount += amount
         self._budget.charge(amount)
+
+    def shrink(self, amount: Any) -> None:
+        """Give back all but `amount`."""
+        if amount < self.amount:
+            self._budget.release(self.amount - amount)
+            self.amount = amount
 
     def release(self) -> None:
         self._budget.release(self.amount)

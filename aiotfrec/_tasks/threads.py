@@ -24,9 +24,13 @@ class DaemonPool:
 
     It serves as the executor of `loop.run_in_executor`, and so of aiofiles. Its futures
     are already asyncio's, which saves wrapping a second future around each call.
+    A thread calls `prepare` before each call of `submit`.
     """
 
-    def __init__(self, name: str, max_threads: int | None = None) -> None:
+    def __init__(
+        self, name: str, max_threads: int | None = None, prepare: Callable[[], None] | None = None
+    ) -> None:
+        self._prepare = prepare
         self._name, self._max_threads = f"aiotfrec-{name}", max_threads
         self._calls: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -35,7 +39,11 @@ class DaemonPool:
     def submit(self, function: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
         """Call `function` on a thread. Cancelling the future skips the call if it has not begun."""
         future = running_loop().create_future()
-        self._put((future, function, args))
+        self._put(
+            (future, _prepared, (self._prepare, function, args))
+            if self._prepare
+            else (future, function, args)
+        )
         return future
 
     def post(self, function: Callable[..., object], /, *args: Any) -> None:
@@ -104,6 +112,11 @@ class FanOutExecutor:
         for _ in range(self._size):
             self._pool.post(member)
         return future
+
+
+def _prepared(prepare: Callable[[], None], function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    prepare()
+    return function(*args)
 
 
 def _work(calls: "queue.SimpleQueue[_Order]", idle: deque[None]) -> None:

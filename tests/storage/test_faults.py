@@ -115,6 +115,7 @@ def test_a_late_read_harms_nothing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "preadv", preadv)
     monkeypatch.setattr(Decoder, "decode", decode_after_it)
+    monkeypatch.setattr(Decoder, "_is_plain", lambda *_: False)  # No job would call it.
     assert ids(path, limits=Limits(read_timeout=0.3)) == list(range(200))
     assert landed.is_set()
 

@@ -48,7 +48,7 @@ def test_ctrl_c_at_any_point_of_next_loses_nothing(tmp_path, transform, taken):
     for point in itertools.count():
         with stream(paths, ID, transform=transform, limits=Limits(prefetch=1), **OPTIONS) as source:
             got = [next(source)["id"].tolist() for _ in range(taken)]
-            wait_until(lambda: not taken or source.stats().stages["deliver"].fill)
+            wait_until(lambda: not taken or source._output.can_take())
             if interrupted_at(point, source):
                 break
             assert got + batches(paths, state=source.state_dict(), **OPTIONS) == whole

@@ -1,5 +1,6 @@
 """What a stream takes is bounded by its limits, whatever its records become when they are decoded."""
 
+import contextlib
 import gc
 import io
 import itertools
@@ -99,7 +100,8 @@ class Watch:
 
         def watched_init(memory, *arguments):
             create(memory, *arguments)
-            self.memory, memory.arrays.empty = memory, watched_empty
+            if not self.memory:  # The others share its pools.
+                self.memory, memory.arrays.empty = memory, watched_empty
 
         monkeypatch.setattr(Memory, "__init__", watched_init)
 
@@ -129,10 +131,17 @@ def test_the_memory_handed_out_stays_within_the_budget(
     assert sorted(seen) == list(range(800))
 
     memory = watch.memory
-    assert memory.groups.peak <= prefetch + 1
+    assert (
+        memory.groups.peak < prefetch + 2
+    )  # Small groups count as fractions, and the last is admitted whole.
     # The groups in flight, and the two that the caller's batch and an unfinished one are views of. A batch
     # that is padded in Python is there twice, and one of float16 is decoded as float32.
     assert watch.peak <= (prefetch + 3) * max(2 * memory.group_bytes, 3 * largest)
+    if memory.heap:  # It also has the windows, and a slice or two for each thread.
+        raw_bytes = memory.records.peak * 1.5 * bool(shuffle) + limits.decoders * 600 * KIB
+        assert (
+            memory.heap.peak_bytes() <= (prefetch + 3) * max(memory.job_limit(True), 3 * largest) + raw_bytes
+        )
     # A budget admits one more read, or block, while anything is left of it.
     assert memory.records.peak <= memory.records.limit * (1.5 if shuffle else 1) + 300 * KIB
 
@@ -142,12 +151,15 @@ def peak_bytes(source, stalled):
     gc.collect()
     tracemalloc.start()
     try:
-        with source:
+        with pytest.MonkeyPatch.context() as monkeypatch, contextlib.ExitStack() as stack:
+            watch = Watch(monkeypatch)
+            stack.enter_context(source)
             next(source)
             wait_until(lambda: source.stats().stages[stalled].fill == 1)
             for _ in source:
                 pass
-        return tracemalloc.get_traced_memory()[1]
+        heap = watch.memory.heap
+        return tracemalloc.get_traced_memory()[1] + (heap.peak_bytes() if heap else 0)
     finally:
         tracemalloc.stop()
 
@@ -176,6 +188,8 @@ def test_a_shuffle_of_tiny_records_counts_their_bookkeeping(tmp_path):
 
 @pytest.mark.parametrize("kind", ["padded with zeros", "padded with -1", "ragged", "defaults"])
 def test_running_out_of_memory_names_the_file_and_the_feature(tmp_path, monkeypatch, kind):
+    if aiotfrec.backend == "native" and kind != "padded with -1":
+        pytest.skip("jobs have memory of their own, which the next test exhausts")
     features, values = KINDS[kind]
     path, empty = write(tmp_path / "data", [aiotfrec.encode_example(values(1000))] * 32), BufferPool.empty
 
@@ -185,6 +199,30 @@ def test_running_out_of_memory_names_the_file_and_the_feature(tmp_path, monkeypa
     monkeypatch.setattr(BufferPool, "empty", scarce)
     with pytest.raises(MemoryError, match=f"^{path}: feature 'x': "):
         list(stream(path, features))
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or aiotfrec.backend != "native", reason="it limits a job's memory"
+)
+@pytest.mark.parametrize(
+    "feature",
+    [
+        "FixedLenSequenceFeature([], 'int64', allow_missing=True)",
+        "FixedLenFeature([1 << 20], 'int64', np.zeros(1 << 20, int))",
+    ],
+    ids=["padded", "defaults"],
+)
+def test_a_job_that_runs_out_of_memory_names_the_file_and_the_feature(tmp_path, feature):
+    path = write(tmp_path / "data", [aiotfrec.encode_example({"x": [1] * (1 << 20)})] + [b""] * 4095)
+    code = f"""
+import resource, numpy as np, aiotfrec
+resource.setrlimit(resource.RLIMIT_AS, (16 << 30, 16 << 30))
+try:
+    list(aiotfrec.stream({str(path)!r}, dict(x=aiotfrec.{feature}), batch_size=4096))
+except MemoryError as error:
+    print(error)
+"""
+    assert python("-c", code).stdout.startswith(f"{path}: feature 'x': ")
 
 
 def test_many_shuffled_streams_fit_a_low_limit_on_open_files(tmp_path):

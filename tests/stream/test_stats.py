@@ -26,6 +26,7 @@ def test_the_bottleneck_is_named(tmp_path, monkeypatch, cause, compression):
         monkeypatch.setattr(os, "preadv", slowed(os.preadv))
     if cause == "decoding":
         monkeypatch.setattr(Decoder, "decode", slowed(Decoder.decode))
+        monkeypatch.setattr(Decoder, "_is_plain", lambda *_: False)  # No job would call it.
     transform = slowed(len) if cause == "transform" else None
     source = stream(
         paths, ID, batch_size=10, transform=transform, limits=Limits(buffer_bytes=1 << 16, readers=1)

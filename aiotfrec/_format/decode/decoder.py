@@ -8,7 +8,7 @@ import numpy as np
 from ..._buffers import Allowance
 from ..._errors import DecodeError
 from ..._features import BYTES, FeatureMap
-from ..._native import backend
+from ..._native import backend, kernels
 from ..._ragged import Array, Column, Ragged, object_array, pad, slices, unchecked_ragged
 from ..codecs import ARRAY_BYTES, view_raw
 from ..images.crops import Draws
@@ -23,6 +23,7 @@ from .engines import (
     Source,
     as_payloads,
     count_records,
+    pads_with_zeros,
 )
 from .fields import Field, Layout, compile_fields, feature_maps
 from .padded import Batching, Padded, padded_lengths
@@ -48,7 +49,7 @@ class MissedFeatureError(DecodeError):
 class PayloadDecoder:
     """The decoder of `records()`: one column, which is the batch."""
 
-    slow = draws = False
+    slow = draws = suits_jobs = only_slices = False
     fields = ()
     pad_values: Mapping[str, Any] = {}
 
@@ -80,6 +81,8 @@ class Decoder:
     There is a column for each field, and then for each nullable one a mask of the rows that lack it.
     """
 
+    pads = True  # whether `batches` pads the features in `pad_values`
+
     def __init__(
         self,
         features: FeatureMap | None,
@@ -90,6 +93,7 @@ class Decoder:
     ) -> None:
         features, sequence_features = feature_maps(features, sequence_features)
         self.fields = [self._adapt(field) for field in compile_fields(features, sequence_features)]
+        self._names = [field.name for field in self.fields]
         self.slow = any(field.codec and field.codec.slow for field in self.fields)
         self.draws = [field.name for field in self.fields if field.codec and field.codec.draws]
         self.pad_values = {
@@ -105,6 +109,26 @@ class Decoder:
             self._known |= {(name, False) for name in unwanted or ()}
         self._read_lists = self._known is not None or sequence_features is not None
         self._engine = _ENGINES[engine](self.fields, self._read_lists, self._known)
+        # A job can do all of the work on the values, and what is left is quick enough for the loop.
+        self.suits_jobs = engine == "native" and all(map(self._is_plain, self.fields))
+
+    @property
+    def only_slices(self) -> bool:
+        """Whether a batch is just a slice of each column of `unpadded`."""
+        return not self.pad_values and type(self).batches is Decoder.batches
+
+    def decoding(self, limit_bytes: int, batch_size: int | None) -> Any:
+        """Return what tells a job how to decode. With a `batch_size` it pads, if it knows the batches."""
+        assert isinstance(self._engine, NativeEngine)
+        row_bytes = self._row_bytes + (self._batch_bytes // batch_size if batch_size else 0)
+        return self._engine.decoding(limit_bytes, row_bytes, bool(batch_size and self.pads))
+
+    def columns_of(self, job: "kernels.Job", rows: int, batching: Batching | None) -> list[Any] | None:
+        """Take the columns of a job that has finished. None if `decode` must have a look at the records."""
+        assert isinstance(self._engine, NativeEngine)
+        batching, bad = batching if self.pads else None, dict[int, DecodeError]()
+        columns = self._columns(self._engine.flat(job, batching), rows, bad, Allowance(), batching, None)
+        return None if bad else columns
 
     def flags(self, records: list[bytes]) -> bytes:
         """Return a byte for each record that is 0 if it surely fits the features; none if all do."""
@@ -127,7 +151,7 @@ class Decoder:
                 f"feature {self.draws[0]!r} crops or flips at random, which needs a stream's seed and epoch; "
                 "here, read it as bytes, and call decode_images(values, feature, rng)"
             )
-        failures: dict[int, DecodeError] = {}
+        batching, failures = batching if self.pads else None, dict[int, DecodeError]()
         rows: Sequence[int] = ()  # For each record left in `source`, its row; once any has been dropped.
         while True:
             count = count_records(source)
@@ -137,21 +161,13 @@ class Decoder:
             )
             flat, flags = self._engine.decode(source, allowance, batching)
             bad: dict[int, DecodeError] = {}
-            columns, masks = [], []
-            for field, parts in zip(self.fields, flat or (), strict=False):  # Unwanted keys come last.
-                try:
-                    columns.append(_shaped(field, parts, count, bad, allowance, batching, draws))
-                except MemoryError as error:
-                    raise field.out_of_memory(error) from None
-                if field.nullable:
-                    masks.append(np.frombuffer(parts[3], bool))
-            self._check_values(columns, bad)
+            columns = self._columns(flat or [], count, bad, allowance, batching, draws)
             changed = False
             if any(flags):
                 source = list(as_payloads(source))
                 changed = self._fall_back(source, flags, bad)
             if flat is not None and not bad:
-                return columns + masks, dict(sorted(failures.items()))
+                return columns, dict(sorted(failures.items()))
             if not (bad or changed):
                 raise RuntimeError("the decoder refused records that protobuf finds correct")
             records = as_payloads(source)
@@ -178,6 +194,8 @@ class Decoder:
 
     def unpadded(self, columns: list[Any]) -> Any:
         """Return all rows as one batch, but with a `Ragged` for each of the features in `pad_values`."""
+        if self.only_slices:
+            return dict(zip(self._names, columns, strict=False))
         if not self.pad_values:
             return self.batches(columns, [slice(0, None)])[0]
         batch = {}
@@ -190,6 +208,31 @@ class Decoder:
     def blank(self) -> Any:
         """Return a batch of no rows."""
         return self.batches(self.decode([], Allowance())[0], [slice(0, 0)])[0]
+
+    def _is_plain(self, field: Field) -> bool:
+        if field.codec or (field.pad_value is not None and self.pads and not pads_with_zeros(field)):
+            return False
+        return field.dtype.kind != "b" if field.layout == Layout.RAW else field.dtype == field.stored_dtype
+
+    def _columns(
+        self,
+        flat: list[Flat],
+        count: int,
+        bad: dict[int, DecodeError],
+        allowance: Allowance,
+        batching: Batching | None,
+        draws: Draws | None,
+    ) -> list[Any]:
+        columns, masks = [], []
+        for field, parts in zip(self.fields, flat, strict=False):  # Unwanted keys come last.
+            try:
+                columns.append(_shaped(field, parts, count, bad, allowance, batching, draws))
+            except MemoryError as error:
+                raise field.out_of_memory(error) from None
+            if field.nullable:
+                masks.append(np.frombuffer(parts[3], bool))
+        self._check_values(columns, bad)
+        return columns + masks
 
     def _adapt(self, field: Field) -> Field:
         """For subclasses: change how a field is decoded."""

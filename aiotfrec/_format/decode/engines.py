@@ -4,6 +4,7 @@ Each takes only plain, correct records, and flags the others for the fallback.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from .padded import Batching
 
 NEEDS_FALLBACK, UNKNOWN_KEY = 1, 2  # as in example.h
 BYTES_OBJECT_BYTES = 80  # what a bytes value takes besides its content: its header, and the pointers to it
-_SPLITS = np.dtype(np.int64)
+_NO_LIMIT = 1 << 62
 
 Source: TypeAlias = list[bytes] | list[RecordRefs]
 Key: TypeAlias = tuple[str, bool]  # a name, and whether it is a feature list's
@@ -28,6 +29,15 @@ Flat: TypeAlias = tuple[Any, ...]
 # The flat columns, or None if a record needs the fallback; and a flag a record, or none if all are 0.
 Outcome: TypeAlias = tuple[list[Flat] | None, bytes]
 Empty: TypeAlias = Callable[..., Array]
+
+
+class Ending(IntEnum):
+    """How a job has ended, as in table.h. What it did before still stands."""
+
+    DONE = 0
+    NO_ROOM = 1
+    UNUSUAL = 2
+    NO_MEMORY = 3
 
 
 def as_payloads(source: Source) -> list[bytes]:
@@ -40,7 +50,7 @@ def count_records(source: Source) -> int:
 
 
 class NativeEngine:
-    """Decodes in C. With `known`, a record with any other key is flagged with `UNKNOWN_KEY`."""
+    """Decodes in C, by jobs. With `known`, a record with any other key is flagged with `UNKNOWN_KEY`."""
 
     def __init__(self, fields: Sequence[Field], read_lists: bool, known: Collection[Key] | None) -> None:
         self._fields = fields
@@ -52,39 +62,56 @@ class NativeEngine:
             for name, is_list in ignored
         ]
         self._schema = kernels.compile_schema(tuple(slots), read_lists, known is not None)
-        self._padded = bytes(map(_pads_with_zeros, fields))
+        self._padded = bytes(map(pads_with_zeros, fields))
 
     def decode(self, source: Source, allowance: Allowance, batching: Batching | None = None) -> Outcome:
-        records: list[Any] = source
-        if records and isinstance(records[0], RecordRefs):
-            records = [(part.buffers, part.refs) for part in records]
-        padding = (self._padded, *batching) if batching and any(self._padded) else ()
-        latest: list[Field] = []  # the field of the last allocation
+        """Run a job on this thread."""
+        count = count_records(source)
+        decoding = self.decoding(allowance.room_bytes, 0, bool(batching))
+        job = decode_job(allowance.heap, decoding, source, batching or Batching(1, 1), flag_all=True)
+        job.run()
+        while job.advance():
+            job.run()
+        ending, rows, used_bytes, slot, flags = job.outcome()
+        if ending == Ending.NO_MEMORY:
+            raise self._fields[slot].out_of_memory(MemoryError()) if slot < len(self._fields) else MemoryError
+        if ending == Ending.UNUSUAL:
+            return None, flags
+        expected_bytes = used_bytes * count // max(rows, 1)
+        allowance.charge(used_bytes if rows == count else max(expected_bytes, int(allowance.room_bytes) + 1))
+        return self.flat(job, batching), flags
 
-        def allocate(slot: int, count: int) -> Array:
-            if slot < 0:
-                return allowance.empty(count, _SPLITS)
-            latest[:] = self._fields[slot : slot + 1]
-            return allowance.empty(count, self._dtypes[slot])
+    def decoding(self, limit_bytes: float, row_bytes: int, pads: bool) -> Any:
+        """Return what tells a job how to decode. It counts `row_bytes` more for each row."""
+        return self._schema, int(min(limit_bytes, _NO_LIMIT)), row_bytes, self._padded * pads
 
-        def reserve(slot: int, count: int, content_bytes: int) -> None:
-            latest[:] = self._fields[slot : slot + 1]
-            allowance.charge(count * BYTES_OBJECT_BYTES + content_bytes)
-
-        flat: list[Flat] | None
-        try:
-            flat, flags = kernels.decode(self._schema, records, allocate, reserve, *padding)
-        except MemoryError as error:
-            raise (latest[0].out_of_memory(error) if latest else error) from None
-        if flat and padding:
-            flat = [
-                (*parts, batching) if padded else parts
-                for parts, padded in zip(flat, self._padded, strict=False)
-            ]
-        return flat, flags
+    def flat(self, job: "kernels.Job", batching: Batching | None) -> list[Flat]:
+        """Take the columns of a job that has finished."""
+        flat: list[Flat] = []
+        for (values, rows, steps, missing), dtype, padded in zip(
+            job.columns(), self._dtypes, self._padded, strict=False
+        ):
+            parts = (
+                values if isinstance(values, list) else np.frombuffer(values, dtype),
+                rows and np.frombuffer(rows, np.int64),
+                steps and np.frombuffer(steps, np.int64),
+                missing,
+            )
+            flat.append((*parts, batching) if padded and batching else parts)
+        return flat
 
 
-def _pads_with_zeros(field: Field) -> bool:
+def decode_job(
+    heap: Any, decoding: Any, source: Source, batching: Batching, flag_all: bool = False
+) -> "kernels.Job":
+    """Make a job that decodes whole batches of records in memory. Unless `flag_all`, a flag ends it."""
+    records: list[Any] = source
+    if records and isinstance(records[0], RecordRefs):
+        records = [(part.buffers, part.refs) for part in records]
+    return kernels.decode_job(heap, decoding, records, *batching, flag_all)
+
+
+def pads_with_zeros(field: Field) -> bool:
     return (
         field.pad_value is not None
         and field.dtype != BYTES

@@ -11,21 +11,17 @@ from ..items import ColumnBatch, Decoded, EpochEnd
 _TRIAL_RECORDS = 100  # If so many fail before one decodes, the features are wrong, not the data.
 
 
-async def raise_failures(inbox: Channel[Decoded], outbox: Channel[Decoded], skip: bool) -> None:
+async def put_or_raise(item: ColumnBatch, outbox: Channel[Decoded], skip: bool) -> None:
     """Raise the first failure that is not to be skipped, after passing on the records before it."""
-    kind = MissedFeatureError if skip else DecodeError
-    async for item in inbox:
-        if isinstance(item, ColumnBatch):
-            earlier: dict[int, DecodeError] = {}
-            for place, error in item.failures.items():
-                if isinstance(error, kind):
-                    assert item.good is not None
-                    good = item.good[item.good < place]
-                    await outbox.put(replace(item, places=place, good=good, failures=earlier))
-                    # A new one, since earlier stages still hold this, and must not hold a traceback.
-                    raise DecodeError(*error.args)
-                earlier[place] = error
-        await outbox.put(item)
+    earlier: dict[int, DecodeError] = {}
+    for place, error in item.failures.items():
+        if isinstance(error, MissedFeatureError if skip else DecodeError):
+            assert item.good is not None
+            await outbox.put(replace(item, places=place, good=item.good[item.good < place], failures=earlier))
+            # A new one, since earlier stages still hold this, and must not hold a traceback.
+            raise DecodeError(*error.args)
+        earlier[place] = error
+    await outbox.put(item)
 
 
 async def skip_failures(

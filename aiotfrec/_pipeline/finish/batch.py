@@ -1,20 +1,20 @@
 """The batch stage: it cuts decoded columns into batches, and knows where each one ends."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._errors import DataLossError, DecodeError, out_of_memory
-from ..._format.decode.decoder import AnyDecoder
+from ..._format.decode.decoder import AnyDecoder, Decoder
 from ..._io.context import IOContext
-from ..._ragged import concatenate
+from ..._ragged import Ragged, concatenate, rows_between
+from ..._rows.columns import join_column
 from ..._spec.stream_spec import StreamSpec
 from ..._tasks.channel import Channel
 from ..decode.origin import OriginCutter
-from ..items import BatchGroup, ColumnBatch, Decoded, EpochEnd, OutputBatch
+from ..items import BatchGroup, ColumnBatch, Decoded, EpochEnd, LazyBatches, OutputBatch
 from ..positions import BatchPosition, PositionMap
 
 
@@ -29,13 +29,38 @@ async def cut_batches(
     """Send a group of batches, perhaps an empty one, for each item, until `steps` are reached."""
     batcher = _Batcher(io, spec, decoder, first_step)
     while not batcher.done and (item := await anext(inbox, None)):
-        group = BatchGroup([], item.leases)
+        batches: Sequence[OutputBatch] = ()
         try:
-            group.batches.extend(batcher.end_epoch(item) if isinstance(item, EpochEnd) else batcher.add(item))
+            for following in batcher.end_epoch(item) if isinstance(item, EpochEnd) else batcher.add(item):
+                if batches:
+                    await outbox.put(BatchGroup(batches, ()))
+                batches = following
         except Exception:
-            await outbox.put(group)  # with the batches before the error
+            await outbox.put(BatchGroup(batches, item.leases))  # those before the error
             raise
-        await outbox.put(group)
+        await outbox.put(BatchGroup(batches, item.leases))
+
+
+def _position(
+    rows: list[int],
+    places: list[int],
+    positions: PositionMap,
+    epoch: int,
+    step: int,
+    records: int,
+    index: int,
+) -> BatchPosition:
+    """`step` is that of the first batch, and `records` came before row 0."""
+    return BatchPosition(
+        positions, places[index], places[index + 1], epoch, step + index, records + rows[index + 1]
+    )
+
+
+def _sliced(columns: dict[str, Any], rows: Sequence[int], index: int) -> dict[str, Any]:
+    cut, batch = slice(start := rows[index], stop := rows[index + 1]), columns.copy()
+    for name, column in columns.items():
+        batch[name] = rows_between(column, start, stop) if type(column) is Ragged else column[cut]
+    return batch
 
 
 class _Part(NamedTuple):
@@ -69,7 +94,7 @@ class _Batcher:
     def done(self) -> bool:
         return self._spec.steps is not None and self._step >= self._spec.steps
 
-    def add(self, item: ColumnBatch) -> Iterator[OutputBatch]:
+    def add(self, item: ColumnBatch) -> Iterator[LazyBatches]:
         """Yield the batches that an item completes."""
         size, by_place, good = self._spec.batch_size, self._spec.indexed, item.good
         self._last_failure = next(reversed(item.failures.values()), self._last_failure)
@@ -89,7 +114,7 @@ class _Batcher:
         if self._carried and item.places:
             self._keep(item, rows[-1], item.rows, places[-1], item.places)
 
-    def end_epoch(self, end: EpochEnd) -> Iterator[OutputBatch]:
+    def end_epoch(self, end: EpochEnd) -> Iterator[LazyBatches]:
         """Yield the epoch's short batch, if there is one."""
         spec = self._spec
         if self._carried and not spec.drop_remainder:
@@ -106,45 +131,60 @@ class _Batcher:
         columns = [column[first_row:row_end] for column in item.columns]
         self._carry.append(_Part(columns, row_end - first_row, item.positions, start, stop))
 
-    def _flush(self, epoch: int) -> Iterator[OutputBatch]:
+    def _flush(self, epoch: int) -> Iterator[LazyBatches]:
         parts, self._carry = self._carry, []
         positions = PositionMap.joined([part.positions for part in parts])
         places = [parts[0].start, len(positions) - len(parts[-1].positions) + parts[-1].stop]
         try:
-            columns = list(map(concatenate, zip(*(part.columns for part in parts), strict=True)))
+            columns = list(map(self._joined, zip(*(part.columns for part in parts), strict=True)))
         except MemoryError as error:
             raise out_of_memory(error, positions.files(*places)) from None
         return self._cut(columns, [0, sum(part.rows for part in parts)], positions, places, epoch)
 
+    def _joined(self, parts: Sequence[Any]) -> Any:
+        if len(parts) == 1 or isinstance(parts[0], list):
+            return concatenate(parts)
+        return join_column(parts, self._io.memory.arrays.empty)
+
     def _cut(
         self, columns: list[Any], rows: list[int], positions: PositionMap, places: list[int], epoch: int
-    ) -> Iterator[OutputBatch]:
+    ) -> Iterator[LazyBatches]:
         """Give a batch between each two neighbours in `rows`. `places` has the same boundaries."""
-        spec = self._spec
-        cuts = list(map(slice, rows, rows[1:]))
+        spec, decoder, is_lost = self._spec, self._decoder, False
         if spec.steps is not None:
-            cuts = cuts[: spec.steps - self._step]
-        try:
-            values = self._decoder.batches(columns, cuts, self._io.memory.arrays.empty)
-        except MemoryError as error:
-            raise out_of_memory(error, positions.files(places[0], places[-1])) from None
-        steps = range(self._step, self._step + len(cuts))
-        records = [self._records + cut.stop - rows[0] for cut in cuts]
-        self._step, self._records = steps.stop, records[-1] if records else self._records
-        ends = map(BatchPosition, repeat(positions), places, places[1:], repeat(epoch), steps, records)
-        whole = map(partial(self._filled, columns), values, cuts) if spec.drop_remainder else values
-        return map(OutputBatch, whole, ends)  # With tiny batches, a loop here would be most of the work.
+            rows = rows[: spec.steps - self._step + 1]
+        is_full = not spec.drop_remainder or rows[-1] - rows[0] == (len(rows) - 1) * spec.batch_size
+        if is_full and isinstance(decoder, Decoder) and decoder.only_slices:
+            whole = decoder.unpadded(columns)
+            value_of: Callable[[int], Any] = partial(_sliced, whole, rows)
+        else:
+            cuts = list(map(slice, rows, rows[1:]))
+            try:
+                values = decoder.batches(columns, cuts, self._io.memory.arrays.empty)
+            except MemoryError as error:
+                raise out_of_memory(error, positions.files(places[0], places[-1])) from None
+            for index, cut in enumerate(cuts if spec.drop_remainder else ()):
+                if cut.start == cut.stop:
+                    is_lost, rows = True, rows[: index + 1]
+                    break
+                values[index] = self._filled(columns, values[index], cut)
+            value_of = values.__getitem__
+        position_of = partial(_position, rows, places, positions, epoch, self._step, self._records - rows[0])
+        batches = LazyBatches(len(rows) - 1, value_of, position_of)
+        self._step, self._records = self._step + len(batches), self._records + rows[-1] - rows[0]
+        yield batches
+        if is_lost:
+            last = f"; the last was {self._last_failure}" if self._last_failure else ""
+            raise DataLossError(
+                f"all {spec.batch_size} records of a batch were skipped, "
+                f"and drop_remainder needs its shape{last}"
+            )
 
     def _filled(self, columns: list[Any], batch: Any, cut: slice) -> Any:
         """Repeat the rows of a short batch until it has its full size."""
         size, count = self._spec.batch_size, cut.stop - cut.start
         if count == size:
             return batch
-        if not count:
-            last = f"; the last was {self._last_failure}" if self._last_failure else ""
-            raise DataLossError(
-                f"all {size} records of a batch were skipped, and drop_remainder needs its shape{last}"
-            )
         self._io.metrics.repeated += size - count
         repeated = [concatenate([column[cut]] * -(-size // count)) for column in columns]
         return self._decoder.batches(repeated, [slice(0, size)])[0]

@@ -54,9 +54,10 @@ async def pad_batches(
 
     async for group in inbox:
         make_blank = group.blank or make_blank
-        for batch in group.batches:
+        batches = list(group.batches)
+        for batch in batches:
             batch.value, last = await filled(batch.value), batch.position
-        await outbox.put(group)
+        await outbox.put(BatchGroup(batches, group.leases))
     for step in range(last.step + 1, spec.steps or 0):
         batch = OutputBatch(await filled(None), _PastTheEnd(last.after, last.epoch, step, last.records))
         await outbox.put(BatchGroup([batch], (await io.memory.groups.lease(),)))

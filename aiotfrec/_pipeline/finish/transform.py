@@ -55,8 +55,8 @@ async def submit_transforms(
     async for group in inbox:
         if not group.batches:
             await outbox.put((group, None))
-        for batch in group.batches:
-            leases = (await io.memory.transformed.lease(), *(group.leases * (batch is group.batches[-1])))
+        for number, batch in enumerate(group.batches, 1):
+            leases = (await io.memory.transformed.lease(), *(group.leases * (number == len(group.batches))))
             single = BatchGroup([OutputBatch(None, batch.position)], leases)
             await outbox.put((single, io.tasks.spawn(apply(batch), "transform")))
 

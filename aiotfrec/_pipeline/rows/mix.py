@@ -15,34 +15,45 @@ from ..._tasks.channel import Channel
 from ..items import Leases
 from .feed import Feed, SharedColumns, Span
 
+_MANY_SOURCES = 8  # Each costs every block some time, so theirs are larger.
 _MAX_BLOCK_ROWS = 16384
 _MAX_SCHEDULED_ROWS = 1 << 20  # A batch_size that means "everything" takes several blocks.
 
 
 @dataclass(slots=True)
 class MixMap:
-    """Maps a block's rows to the positions of all sources."""
+    """Maps a block's rows to the positions of all sources. They are only worked out when someone asks."""
 
-    before: MixPosition
+    start: MixPosition  # of the schedule
+    before: dict[str, tuple[Span, int]]  # of each source, its last rows since then, and the number of all
     spans: dict[str, list[Span]]  # of the sources in the schedule, in its order
     picks: Ints | None  # the source of each row; None if there is one
 
-    def after(self, rows: int) -> MixPosition:
-        counts = (
-            [rows]
-            if self.picks is None
-            else np.bincount(self.picks[:rows], minlength=len(self.spans)).tolist()
-        )
-        sources = dict(self.before)
-        for (name, spans), count in zip(self.spans.items(), counts, strict=True):
-            left = count
-            for span in spans if count else ():
+    def latest(self, rows: int) -> dict[str, tuple[Span, int]]:
+        """Return what `before` would be after so many rows."""
+        counts = [rows] if self.picks is None else np.bincount(self.picks[:rows]).tolist()
+        latest = dict(self.before)
+        for (name, spans), left in zip(self.spans.items(), counts, strict=False):
+            given = left + (latest[name][1] if name in latest else 0)
+            for span in spans if left else ():
                 if left <= span.rows:
-                    position, given = span.position_after(span.first + left), sources[name].rows + count
-                    sources[name] = replace(sources[name], position=position, epoch=span.epoch, rows=given)
+                    latest[name] = span if left == span.rows else span._replace(rows=left), given
                     break
                 left -= span.rows
-        return sources
+        return latest
+
+    def after(self, rows: int) -> MixPosition:
+        return _moved(self.start, self.latest(rows))
+
+
+def _moved(start: MixPosition, latest: dict[str, tuple[Span, int]]) -> MixPosition:
+    sources = dict(start)
+    for name, (span, given) in latest.items():
+        position = span.position_after(span.first + span.rows)
+        sources[name] = replace(
+            start[name], position=position, epoch=span.epoch, rows=start[name].rows + given
+        )
+    return sources
 
 
 @dataclass(slots=True)
@@ -73,7 +84,7 @@ async def mix_rows(
             list(feeds),
             schedule_of(sources, spec.rank, spec.world_size) if len(feeds) > 1 else None,
         )
-        starved = None
+        starved, latest = None, dict[str, tuple[Span, int]]()
         while starved is None:
             lease = await io.memory.groups.lease()
             picks = schedule.next(_block_rows(io, spec, sources, feeds, sent)) if schedule else None
@@ -89,14 +100,14 @@ async def mix_rows(
                 with io.metrics.waits["decode"]:
                     columns = await io.workers.decode.submit(merge, parts, picks, io.memory.arrays.empty)
             positions = MixMap(
-                sources, {name: spans for name, (_, spans) in zip(names, taken, strict=True)}, picks
+                sources, latest, {name: spans for name, (_, spans) in zip(names, taken, strict=True)}, picks
             )
             del parts, taken
             await outbox.put(
                 MixedRows(columns, {} if spec.bucket else shared.pads, rows, positions, (lease,))
             )
-            sources, sent = positions.after(rows), sent + rows
-        name = names[starved]
+            latest, sent = positions.latest(rows), sent + rows
+        name, sources = names[starved], _moved(sources, latest)
         if error := (feed := feeds.pop(name)).error:
             feed.error = None  # Or it would be in a cycle with its traceback.
             raise error
@@ -114,7 +125,8 @@ def _block_rows(
     """Return the rows of a few MiB. They end with a batch, which then need not be copied again."""
     weights = [sources[name].weight for name in feeds]
     row_bytes = float(np.average([feed.row_bytes for feed in feeds.values()], weights=weights))
-    rows = min(io.memory.group_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
+    block_bytes = io.memory.group_bytes * (1 if len(feeds) < _MANY_SOURCES else 2)
+    rows = min(block_bytes / row_bytes, _MAX_BLOCK_ROWS, sent)  # The first batches come sooner so.
     size = 1 if spec.bucket else spec.batch_size
     whole = max(int(rows) // size, 1) * size - sent % size
     return min(whole, _MAX_SCHEDULED_ROWS)
