@@ -24,7 +24,7 @@ from ._features import (
     VarLenFeature,
 )
 from ._native import backend
-from ._options import Bucket, Limits, Pack, Shard, Shuffle
+from ._options import Bucket, Cache, Limits, Pack, Shard, Shuffle
 from ._ragged import Ragged
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ __all__ = [
     "AsyncTFRecordWriter",
     "Bucket",
     "BytesList",
+    "Cache",
     "CenterCrop",
     "Coordinator",
     "DataLossError",

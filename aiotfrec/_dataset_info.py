@@ -10,9 +10,9 @@ from ._format.decode.infer import Inference
 from ._io.context import IOContext, start_job
 from ._io.decompress import with_compression
 from ._io.records import check_count
-from ._options import Limits
+from ._options import Cache, Limits
 from ._order.subset import Subset
-from ._paths import Files
+from ._paths import Files, PathLike
 from ._ragged import splits_of
 from ._spec.files import FileSpec, KnownFile
 from ._spec.options import StreamOptions
@@ -27,10 +27,11 @@ def count(
     *,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
 ) -> int:
     """Return the number of records. It builds and caches the index, which checks headers but not payloads."""
-    return _count(files, _options(compression, storage_options, limits)).result()
+    return _count(files, _options(compression, storage_options, cache, limits)).result()
 
 
 async def acount(
@@ -38,10 +39,11 @@ async def acount(
     *,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
 ) -> int:
     """Return the number of records, as `count` does, without blocking the event loop."""
-    return await _count(files, _options(compression, storage_options, limits)).aresult()
+    return await _count(files, _options(compression, storage_options, cache, limits)).aresult()
 
 
 def infer_features(
@@ -49,13 +51,14 @@ def infer_features(
     *,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
 ) -> Schema:
     """Infer a `Schema` from a sample of the data, as `stream(files)` does.
 
     Up to 16 MiB (uncompressed) are read whole; of more, the first records of up to 64 files.
     """
-    return _infer(files, _options(compression, storage_options, limits)).result()
+    return _infer(files, _options(compression, storage_options, cache, limits)).result()
 
 
 async def ainfer_features(
@@ -63,16 +66,20 @@ async def ainfer_features(
     *,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
 ) -> Schema:
     """Infer a `Schema`, as `infer_features` does, without blocking the event loop."""
-    return await _infer(files, _options(compression, storage_options, limits)).aresult()
+    return await _infer(files, _options(compression, storage_options, cache, limits)).aresult()
 
 
 def _options(
-    compression: str, storage_options: Mapping[str, Any] | None, limits: Limits | None
+    compression: str,
+    storage_options: Mapping[str, Any] | None,
+    cache: PathLike | Cache | None,
+    limits: Limits | None,
 ) -> StreamOptions:
-    return {"compression": compression, "storage_options": storage_options, "limits": limits}
+    return {"compression": compression, "storage_options": storage_options, "cache": cache, "limits": limits}
 
 
 def _count(files: Files | Source, options: StreamOptions) -> LoopThread[int]:

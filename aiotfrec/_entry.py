@@ -75,6 +75,7 @@ def stream(
     compression: "auto" (by content, for each file), "none", "gzip" or "zlib".
     on_corrupt: "raise", or "skip" to log, count and leave out bad records.
     storage_options: for fsspec.
+    cache: a folder on a local disk, or a `Cache`, to keep what is read from URLs and mounts.
     limits: threads, memory, timeouts and retries.
     """
     return _open(files, features, sequence_features, {**options, "transform": transform})

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 
 from ._cores import usable_cores
+from ._paths import PathLike
 from ._shown import shown
 
 T = TypeVar("T")
@@ -86,6 +87,28 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """A folder on a local disk that keeps the bytes of URLs and mounts as they are read.
+
+    The processes of a machine may share it. Nothing is evicted: when it is full, reads pass through.
+
+    max_bytes: its size. None lets it grow until a tenth of the disk is left.
+    """
+
+    folder: PathLike
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        given: Any = self.folder
+        folder = os.fsdecode(given) if isinstance(given, str | bytes | os.PathLike) else ""
+        if not folder or "://" in folder:
+            raise ValueError(f"cache must be a folder on a local disk, or a Cache, not {shown(given)}")
+        object.__setattr__(self, "folder", os.path.abspath(os.path.expanduser(folder)))
+        if self.max_bytes is not None:
+            _check(self, max_bytes=0)
+
+
+@dataclass(frozen=True)
 class Shuffle:
     """A seeded order that is new each epoch.
 
@@ -94,8 +117,8 @@ class Shuffle:
     Blocks are taken in turn from up to `interleave` files until they fill a window of
     `window_bytes`, whose records are then permuted. Two windows are in memory at a time.
 
-    With an index, the blocks of uncompressed files are drawn one by one. `run_bytes` draws that many
-    bytes of consecutive blocks instead, which object stores and their mounts need: try 64 MiB.
+    With an index, the blocks of uncompressed files are drawn in runs of `run_bytes`. By default that is
+    one block on a disk or a file server, 4 MiB on URLs, and 64 MiB on the mount of an object store.
 
     With `flat_map`, `pack` or `bucket`, rows are also permuted in groups of `rows`. By default a group has
     8,192 rows and 1,024 records, or `window_bytes` if that comes first. Two groups are in memory at a time.
@@ -267,6 +290,12 @@ _MPI_VARIABLES = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),  # MVAPICH
     ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
 )
+_LOCAL_SIZES = {
+    "WORLD_SIZE": "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PMI_SIZE": "MPI_LOCALNRANKS",
+}
 _SALLOC_SHELL_STEP = str(0xFFFFFFFA)
 
 
@@ -291,6 +320,15 @@ def _launcher_variables() -> tuple[str, str] | None:
                 f"{rank} is {env[rank]}, but the launcher gives no world size; set RANK and WORLD_SIZE"
             )
     return None
+
+
+def ranks_on_this_machine() -> int:
+    """Return the world size if the launcher says that all ranks run here, and else 1."""
+    names = _launcher_variables()
+    size = os.environ.get(names[1], "") if names else ""
+    on_one_node = names and names[0] == "SLURM_PROCID" and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    is_all = on_one_node or (names and os.environ.get(_LOCAL_SIZES.get(names[1], "")) == size)
+    return int(size) if is_all and size.isdecimal() else 1
 
 
 def _is_srun_task(env: Mapping[str, str]) -> bool:

@@ -20,10 +20,10 @@ from ._format.framing.records import RecordRefs
 from ._io.blocks import BlockRecords, open_blocks
 from ._io.context import IOContext, start_job
 from ._io.records import RecordReaders
-from ._options import Limits
+from ._options import Cache, Limits
 from ._order.blocks import BlockTable, Ints
 from ._order.subset import Subset
-from ._paths import Files
+from ._paths import Files, PathLike
 from ._spec.options import StreamOptions
 from ._spec.source_spec import SourceSpec
 from ._spec.sources import Source
@@ -175,6 +175,7 @@ def open_indexed(
     raw: bool = False,
     compression: str = "auto",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
 ) -> IndexedRecords:
     """Open files for `len(data)` and `data.take(numbers)`. Use it in `with` or `async with`.
@@ -185,6 +186,7 @@ def open_indexed(
     options: StreamOptions = {
         "compression": compression,
         "storage_options": storage_options,
+        "cache": cache,
         "limits": limits,
     }
     source = lone_source("open_indexed", files, features, sequence_features, options)

@@ -12,7 +12,8 @@ import numpy as np
 
 from ._errors import OutOfRangeError
 from ._format.framing.frames import FRAME_BYTES
-from ._options import Limits, whole_number
+from ._options import Cache, Limits, whole_number
+from ._paths import PathLike
 from ._ragged import object_array
 from ._spec.files import KnownFile, make_spec
 from ._spec.options import StreamOptions
@@ -71,12 +72,17 @@ class TFRecordReader:
     """
 
     def __init__(
-        self, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
+        self,
+        compression: str = "auto",
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: PathLike | Cache | None = None,
     ) -> None:
         self._options: StreamOptions = {
             "batch_size": 256,
             "compression": compression,
             "storage_options": storage_options,
+            "cache": cache,
             "limits": _READER_LIMITS,
         }
         StreamSpec("-", None, None, self._options)  # A mistake should show here, and not at the first read.

@@ -16,8 +16,8 @@ from ._format.decode.decoder import AnyDecoder
 from ._format.decode.engines import Empty
 from ._format.decode.fields import Field
 from ._format.decode.infer import Inference
-from ._options import MIB, Limits
-from ._paths import Files
+from ._options import MIB, Cache, Limits
+from ._paths import Files, PathLike
 from ._ragged import Array, Ragged, splits_of
 from ._spec.files import KnownFile, make_spec
 from ._spec.options import StreamOptions
@@ -52,6 +52,7 @@ def read_tfrecords(
     compression: str = "auto",
     on_corrupt: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
     limits: Limits | None = None,
     **read_options: Any,
 ) -> Any:
@@ -74,6 +75,7 @@ def read_tfrecords(
         compression=compression,
         on_corrupt=on_corrupt,
         storage_options=storage_options,
+        cache=cache,
         limits=limits,
     )
     return ray.data.read_datasource(source, **read_options)
@@ -128,6 +130,7 @@ class TFRecordDatasource(Datasource):  # type: ignore[misc]
             **given,
             "compression": source.files.compression,
             "storage_options": source.files.storage_options,
+            "cache": source.files.cache,
             "batch_size": batch_rows(_TABLE_BYTES, found.record_bytes, source.decoder),
         }
         self._make_decoder: Callable[[], AnyDecoder]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Unpack, overload
 
 from ._entry import Columns
+from ._options import Cache
 from ._paths import PathLike
 from ._spec.files import make_spec
 from ._spec.options import ReadOptions, StreamOptions
@@ -36,6 +37,7 @@ def source(
     subset: slice | None = None,
     compression: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: PathLike | Cache | None = None,
 ) -> Source:
     """Return one split as a `Source` of nested dicts, for a `Mix` or in place of `files`.
 
@@ -51,6 +53,7 @@ def source(
         flat_map=flat_map,
         compression=compression,
         storage_options=storage_options,
+        cache=cache,
     )
 
 

@@ -13,6 +13,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+import network
+
 import aiotfrec
 
 from contenders import Ours, RangedGets, RawReads, TfData
@@ -132,13 +134,21 @@ def main():
     import servers
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["gcsfuse", "rclone", "s3fs", "speed", "start", "hang", "s3"]
+    parts = ["gcsfuse", "rclone", "s3fs", "speed", "start", "hang", "s3", "cache", "stalls", "many"]
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", metavar="COMMIT", help="for speed: compare with that commit alone")
     arguments = parser.parse_args()
     if daemons := [part for part in arguments.parts if part in parts[:3]]:
         on_object_mounts(daemons, arguments.rounds)
+    with tempfile.TemporaryDirectory() as os.environ["AIOTFREC_CACHE_DIR"]:
+        if "cache" in arguments.parts:
+            network.shuffle_and_cache(arguments.rounds)
+        if "stalls" in arguments.parts:
+            network.stalls()
+        if "many" in arguments.parts:
+            network.many_files(SLOW)
+    del os.environ["AIOTFREC_CACHE_DIR"]
     WORKLOADS["mnist"].files()
     data = {name: linked(name) for name in TF_DATA}
     with tempfile.TemporaryDirectory() as work:

@@ -1,15 +1,15 @@
 """gcsfuse, rclone and s3fs over a bucket that is 30 ms away, beside a plain thread for each file."""
 
 import contextlib
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import aiotfrec
-from aiotfrec import Shuffle
 from aiotfrec._cli import _run
 
 from measure import print_header, print_row
@@ -46,8 +46,19 @@ def streamed(expected, **options):
     return read
 
 
-def in_runs(run_bytes):
-    return streamed(5120, shuffle=Shuffle(run_bytes=run_bytes), indexed=True)
+def loader_rank(rank, paths):
+    from aiotfrec.torch import TFRecordLoader
+
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")  # as torchrun sets them
+    return sum(len(batch["label"]) for batch in TFRecordLoader(paths, BLOBS, batch_size=64, shuffle=True))
+
+
+def under_loaders(ranks):
+    def read(paths):
+        if sum(ranks.map(loader_rank, (0, 1), [paths] * 2)) != 5120:
+            raise SystemExit(f"the ranks missed records of {paths}")
+
+    return read
 
 
 def verified(paths):
@@ -60,12 +71,14 @@ def on_object_mounts(daemons, rounds):
     import mounts
 
     one, eight = shards("one-large", 1, 2560), shards("eight-of-64", 8, 640)
+    ranks = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+    under_loaders(ranks)(eight[::2])  # so that both have imported torch
     patterns = {
         "one file of 256 MB": (one, streamed(2560)),
         "8 of 64 MB, in order": (eight, streamed(5120)),
         "8, shuffled": (eight, streamed(5120, shuffle=True)),
-        "8, indexed, runs of 32 MiB": (eight, in_runs(32 << 20)),
-        "8, indexed, runs of 64 MiB": (eight, in_runs(64 << 20)),
+        "8, indexed shuffle": (eight, streamed(5120, shuffle=True, indexed=True)),
+        "8, a loader's shuffle on two ranks": (eight, under_loaders(ranks)),
         "8, count with no index": (eight[::2], aiotfrec.count),
         "8, verify": (eight, verified),
     }
@@ -94,4 +107,5 @@ def on_object_mounts(daemons, rounds):
                 print_row(
                     daemon, title, f"{theirs:.0f}", f"{rate:.0f}", f"{rate / theirs:.2f}", f"{fetched:.2f}"
                 )
+    ranks.shutdown()
     del os.environ["AIOTFREC_CACHE_DIR"]

@@ -4,7 +4,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from .._dataset.index import load_indexes, sample_of
+from .._dataset.index import load_indexes
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex
 from .._io.context import IOContext
 from .._spec.files import FileSpec
@@ -46,7 +46,7 @@ def index(spec: FileSpec, as_json: bool) -> None:
     async def job(io: IOContext, files: list[File]) -> list[dict[str, Any]]:
         async def write(item: tuple[File, FileIndex]) -> dict[str, Any]:
             file, table = item
-            path, data = file.address + SIDECAR_SUFFIX, table.to_bytes(file.size, await sample_of(io, file))
+            path, data = file.address + SIDECAR_SUFFIX, table.to_bytes(file.size, table.sample)
             # An upload has a time limit and retries of its own.
             call = partial(io.storage.retried, path) if file.backend.local else io.storage.threads.submit
             async with file.backend.turn:

@@ -37,17 +37,26 @@ _input_compression = click.option(
 )
 
 
+_cache = click.option("--cache", metavar="FOLDER", help="Keep what is read from URLs and mounts there.")
+
+
 def stream_options(spec: FileSpec) -> StreamOptions:
     """Return the common arguments as options for a stream."""
-    return {"compression": spec.compression, "storage_options": spec.storage_options, "limits": spec.limits}
+    return {
+        "compression": spec.compression,
+        "storage_options": spec.storage_options,
+        "cache": spec.cache,
+        "limits": spec.limits,
+    }
 
 
 def command(
-    metavar: str = "FILES...", input_compression: bool = True
+    metavar: str = "FILES...", input_compression: bool = True, cache: bool = True
 ) -> Callable[[Callable[..., int | None]], click.Command]:
     """Make a command whose function gets `spec` and `as_json`, then its own options.
 
     Without `input_compression`, the command can give `--compression` a meaning of its own.
+    One that judges what is in storage takes no `cache`.
     """
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
@@ -74,11 +83,13 @@ def command(
             storage_option: dict[str, Any],
             max_record_bytes: int,
             compression: str = "auto",
+            cache: str | None = None,
             **rest: Any,
         ) -> int | None:
-            spec = make_spec(files, compression, storage_option, Limits(max_record_bytes=max_record_bytes))
-            return function(spec, **rest)
+            limits = Limits(max_record_bytes=max_record_bytes)
+            return function(make_spec(files, compression, storage_option, limits, cache=cache), **rest)
 
-        return _input_compression(run) if input_compression else run
+        made = _cache(run) if cache else run
+        return _input_compression(made) if input_compression else made
 
     return decorate

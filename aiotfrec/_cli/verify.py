@@ -37,7 +37,7 @@ def _say_corrupt(losses: list[CorruptRange]) -> None:
         say(f"{loss.error()} ({counted(loss.end - loss.offset, 'byte')})")
 
 
-@command()
+@command(cache=False)
 @click.option("--parse", is_flag=True, help="Also check that each payload is an Example.")
 def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
     """Check every checksum, and that the files are one whole data set.
@@ -78,7 +78,7 @@ def verify(spec: FileSpec, as_json: bool, parse: bool) -> int:
     return 0 if ok else DAMAGED
 
 
-@command(metavar="FILE")
+@command(metavar="FILE", cache=False)
 @click.option("-o", "--output", required=True, metavar="NEW", help="A path or URL; .gz or .zz compresses.")
 @click.option("--force", is_flag=True, help="Replace NEW if it is a TFRecord file.")
 def repair(spec: FileSpec, as_json: bool, output: str, force: bool) -> None:

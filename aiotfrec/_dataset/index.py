@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
-from .._errors import DataLossError, logger
+from .._errors import DataLossError
 from .._format.framing.frames import HEADER_BYTES, Buffer, header_length
 from .._format.framing.index import (
     DIGEST_BYTES,
@@ -19,23 +18,22 @@ from .._format.framing.index import (
     FileIndex,
     parse_index,
     sample_digest,
-    sample_ranges,
 )
 from .._io.context import IOContext
 from .._io.records import RecordReaders, check_count
 from .._options import BLOCK_BYTES
 from .._order.blocks import BlockTable, FileBlocks, planning_block_bytes
-from .._storage.files import File, Request
+from .._storage.files import File
 from .._storage.urls import scheme_of, split_query
 from .._tasks.parallel import map_parallel
 from .index_builder import build_index, index_of_content
 from .index_cache import IndexCache
+from .index_progress import report_progress
+from .index_sample import WHOLE_FILE_BYTES, digest_of, read_samples, sample_of
 
 T = TypeVar("T")
 
-_WHOLE_FILE_BYTES = BLOCK_BYTES
-_GROUP_FILES, _GROUPS_AT_ONCE = 64, 4
-_LOG_SECONDS = 10.0
+_GROUP_ENTRIES, _GROUP_FILES, _GROUPS_AT_ONCE = 1024, 64, 4
 _POLL_SECONDS = 0.05
 # Another process that holds a claim gets this long, and a second for each 5 MB.
 _PATIENCE_SECONDS, _PATIENCE_BYTES_PER_SECOND = 30.0, 5e6
@@ -52,12 +50,13 @@ async def load_table(
     block_bytes = planning_block_bytes(sum(file.size for file in files))
     indexes = await load_indexes(io, files, skip, block_bytes, head_start)
     for file, index in zip(files, indexes, strict=True):
-        check_count(file, int(index.counts.sum()), skip)
+        if file.records is not None:
+            check_count(file, index.records, skip)
     known = {
         file: replace(file, compression=index.compression) for file, index in zip(files, indexes, strict=True)
     }
     blocks = [FileBlocks(i.offsets, i.counts, i.end, i.compression == "none") for i in indexes]
-    return BlockTable.of(blocks), [known[file] for file in files], [index.sample or b"" for index in indexes]
+    return BlockTable.of(blocks), [known[file] for file in files], [index.sample for index in indexes]
 
 
 async def load_indexes(
@@ -77,59 +76,23 @@ async def load_indexes(
     return [indexer.found[file] for file in files]
 
 
-async def sample_of(io: IOContext, file: File) -> bytes:
-    """Return the digest by which an index knows its file."""
-    return _digest(file, (await _read_samples(io, [file]))[0])
+def _listed_key(file: File) -> bytes | None:
+    """Return what a cache entry goes by, if the listing says enough. A query may pick the content."""
+    if (stamp := file.stamp) and (file.backend.local or not split_query(file.address)[1]):
+        return sample_digest([os.fsencode(file.backend.endpoint + stamp)])
+    return None
 
 
-async def _read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffer]]:
-    """Return each file's sampled ranges; or all of a small file, which is one request instead of three."""
-    ranges = [
-        [(0, file.size)] if 0 < file.size <= _WHOLE_FILE_BYTES else sample_ranges(file.size) for file in files
-    ]
-    requests = [(file, *extent) for file, extents in zip(files, ranges, strict=True) for extent in extents]
-    read = _read_apart if any(file.mount for file in files) else _read_together
-    buffers = iter(await read(io, requests))
-    return [list(islice(buffers, len(extents))) for extents in ranges]
-
-
-async def _read_apart(io: IOContext, requests: list[Request]) -> list[Buffer]:
-    """Give each read a handle that closes at once. A mount's daemon downloads while one is open."""
-
-    async def read(request: Request) -> Buffer:
-        return await io.storage.read(replace(request[0]), *request[1:])
-
-    return await map_parallel(read, requests, io.limits.readers)
-
-
-async def _read_together(io: IOContext, requests: list[Request]) -> list[Buffer]:
-    for file, _, _ in requests:
-        io.storage.hold(file)
-    try:
-        results = await io.storage.read_many(requests)
-    finally:
-        for file, _, _ in requests:
-            io.storage.release(file)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return [result for result in results if isinstance(result, Buffer)]
-
-
-def _digest(file: File, buffers: list[Buffer]) -> bytes:
-    if len(buffers) == 1:
-        return sample_digest(
-            [bytes(buffers[0].data[at : at + size]) for at, size in sample_ranges(file.size)]
-        )
-    return sample_digest([bytes(buffer.data) for buffer in buffers])
+def _as_copy(key: bytes) -> bytes:
+    """Return the key of an entry that came from a sidecar, which must not be what replaces a bad one."""
+    return key[::-1]
 
 
 def _parse_entry(entry: bytes, size: int, key: bytes | None) -> FileIndex | None:
     """A cache entry is an index that goes by `key`, and then the sample's digest, which older ones lack."""
-    for data, sample in ((entry[:-DIGEST_BYTES], entry[-DIGEST_BYTES:]), (entry, None)):
-        if index := parse_index(data, size, key):
-            return replace(index, sample=sample)
-    return None
+    return parse_index(entry[:-DIGEST_BYTES], size, key, entry[-DIGEST_BYTES:]) or parse_index(
+        entry, size, key, b""
+    )
 
 
 class _Indexer:
@@ -142,24 +105,30 @@ class _Indexer:
         self._io, self._files, self._block_bytes = io, files, block_bytes
         self.cache = IndexCache()
         self.found: dict[File, FileIndex] = {}
-        self._keys: dict[File, bytes] = {}  # what a cache entry must match
         self._samples: dict[File, bytes] = {}
         self._headers: dict[File, bytes] = {}  # each file's first bytes
-        self._files_in = Counter(os.path.dirname(file.address) for file in files if "::" not in file.address)
+        self._files_in = Counter[str]()
         self._names: dict[str, set[str] | None] = {}
         self._listing = asyncio.Lock()
-        self._left_bytes = self._total_bytes = 0
-        self._logged = time.monotonic()
 
     async def run(self, head_start: float) -> None:
+        with self._io.metrics.waits["read"]:
+            parts = await map_parallel(self._from_cache, _groups(self._files, _GROUP_ENTRIES), 2)
+        if unknown := [file for part in parts for file in part]:
+            reporter = self._io.tasks.spawn(report_progress(self._io, unknown, self.found), "progress")
+            try:
+                await self._find_or_build(unknown, head_start)
+            finally:
+                reporter.cancel()
+
+    async def _find_or_build(self, files: list[File], head_start: float) -> None:
         io = self._io
+        self._files_in.update(os.path.dirname(file.address) for file in files if "::" not in file.address)
         # Files are looked up in groups, since an executor call costs more than a small read.
-        size = min(max(io.memory.reads.limit // (_GROUPS_AT_ONCE * _WHOLE_FILE_BYTES), 1), _GROUP_FILES)
-        groups = [self._files[start : start + size] for start in range(0, len(self._files), size)]
+        size = min(max(io.memory.reads.limit // (_GROUPS_AT_ONCE * WHOLE_FILE_BYTES), 1), _GROUP_FILES)
         with io.metrics.waits["read"]:
-            await map_parallel(self._look_up, groups, _GROUPS_AT_ONCE)
-        missing = [file for file in self._files if file not in self.found]
-        self._left_bytes = self._total_bytes = sum(file.size for file in missing)
+            await map_parallel(self._look_up, _groups(files, size), _GROUPS_AT_ONCE)
+        missing = [file for file in files if file not in self.found]
         first = int(len(missing) * head_start)
         workers = io.files_at_once(missing)
         with RecordReaders(io, workers) as readers:
@@ -177,67 +146,83 @@ class _Indexer:
     def _use(self, file: File, index: FileIndex | None) -> bool:
         if index is None or file.compression not in ("auto", index.compression):
             return False
-        index = replace(index, sample=self._samples.get(file, index.sample))
         self.found[file] = index if self._block_bytes == BLOCK_BYTES else index.coarsened(self._block_bytes)
         return True
 
+    def _key(self, file: File) -> bytes | None:
+        """Return what a file's cache entry must match, if that is known by now."""
+        return _listed_key(file) or self._sampled_key(file)
+
+    def _sampled_key(self, file: File) -> bytes | None:
+        return sample_digest([self._samples[file], file.version.encode()]) if file in self._samples else None
+
+    async def _entries(self, files: list[File]) -> list[bytes]:
+        return await self._cached([b""] * len(files), lambda: list(map(self.cache.load, files)))
+
     async def _from_cache(self, files: list[File]) -> list[File]:
-        """Use the cache's entries, and return the files that have none that fits."""
-        entries = await self._cached([b""] * len(files), lambda: list(map(self.cache.load, files)))
-        return [
-            file
-            for file, entry in zip(files, entries, strict=True)
-            if not self._use(file, _parse_entry(entry, file.size, self._keys[file]))
-        ]
+        """Use the entries that fit without a read of their files, and return the other files."""
+        left = []
+        for file, entry in zip(files, await self._entries(files), strict=True):
+            index = None
+            if entry and (key := self._key(file)):
+                index = _parse_entry(entry, file.size, key)
+                if self._sidecars and not index:
+                    index = _parse_entry(entry, file.size, _as_copy(key))
+            if not (index and index.sample and self._use(file, index)):
+                left.append(file)
+        return left
 
     async def _look_up(self, files: list[File]) -> None:
-        on_mounts = [file for file in files if file.mount and file.size > _WHOLE_FILE_BYTES]
-        settled = await map_parallel(self._look_up_unsampled, on_mounts, len(on_mounts))
-        done = {file for file, is_settled in zip(on_mounts, settled, strict=True) if is_settled}
-        await self._look_up_by_sample([file for file in files if file not in done])
+        """Look for indexes that need a read of their files, and keep them in the cache, which saves that."""
+        entries = dict(zip(files, await self._entries(files), strict=True))
+        on_mounts = [file for file in files if file.mount and file.size > WHOLE_FILE_BYTES]
+        indexes: dict[File, tuple[FileIndex, bool]] = {}
 
-    async def _look_up_unsampled(self, file: File) -> bool:
-        """Look for the index of a file on an object store's mount, where a sample can cost 100 MB.
+        def take(file: File, index: FileIndex | None, is_copy: bool = False) -> bool:
+            if index and file.compression in ("auto", index.compression):
+                indexes[file] = index, is_copy
+            return file in indexes
 
-        A cache entry must match the size and the modification time. A sidecar must match the size, and find
-        a header where its last block starts, which is cheap to read. Return False if there is an index that
-        only the sample can judge.
-        """
-        self._keys[file] = sample_digest([file.version.encode()])
-        entry = await self._cached(b"", self.cache.load, file)
-        index = _parse_entry(entry, file.size, self._keys[file])
-        if index and self._use(file, index if index.sample else await self._store(file, index)):
-            return True
-        index = parse_index(await self._sidecar(file), file.size, None) if self._sidecars else None
-        if index and index.compression == "none" and index.end == file.size:
-            offset = int(index.offsets[-1])
-            header = await self._io.storage.read(replace(file), offset, min(HEADER_BYTES, file.size - offset))
-            if header_length(header.data) is not None and self._use(file, index):
+        async def needs_no_sample(file: File) -> bool:
+            """On an object store's mount a sample can cost 100 MB, so it is read only to judge an index."""
+            if take(file, _parse_entry(entries[file], file.size, _listed_key(file))):
                 return True
-        return not (index or _parse_entry(entry, file.size, None))
-
-    async def _look_up_by_sample(self, files: list[File]) -> None:
-        samples, unknown = self._samples, []
-        for file, buffers in zip(files, await _read_samples(self._io, files), strict=True):
-            samples[file] = _digest(file, buffers)
-            # A small file was read whole, and its headers are quicker to walk than an index is to find.
-            content = buffers[0] if buffers else Buffer(memoryview(b""))
-            if len(buffers) > 1 or not self._use(
-                file, index_of_content(file, content, self._io.limits.max_record_bytes)
-            ):
-                unknown.append(file)
-                self._keys[file] = sample_digest([samples[file], file.version.encode()])
-                self._headers[file] = bytes(content.data[:HEADER_BYTES])
+            index = parse_index(await self._sidecar(file), file.size, None)
+            if index and await self._last_block_fits(file, index) and take(file, index, True):
+                return True
+            return not (index or _parse_entry(entries[file], file.size, None))
 
         async def from_sidecar(file: File) -> None:
-            self._use(file, parse_index(await self._sidecar(file), file.size, samples[file]))
+            take(file, parse_index(await self._sidecar(file), file.size, self._samples[file]), True)
 
-        if unknown and (uncached := await self._from_cache(unknown)) and self._sidecars:
-            await map_parallel(from_sidecar, uncached, 4 if self._io.storage.fast else len(uncached))
+        settled = dict(
+            zip(on_mounts, await map_parallel(needs_no_sample, on_mounts, len(on_mounts)), strict=True)
+        )
+        sampled = [file for file in files if not settled.get(file)]
+        for file, buffers in zip(sampled, await read_samples(self._io, sampled), strict=True):
+            self._samples[file] = digest_of(file, buffers)
+            # A small file was read whole, and its headers are quicker to walk than an index is to find.
+            content = buffers[0] if buffers else Buffer(memoryview(b""))
+            if len(buffers) > 1 or not take(
+                file, index_of_content(file, content, self._io.limits.max_record_bytes)
+            ):
+                self._headers[file] = bytes(content.data[:HEADER_BYTES])
+                take(file, _parse_entry(entries[file], file.size, self._sampled_key(file)))
+        rest = [file for file in sampled if file not in indexes]
+        await map_parallel(from_sidecar, rest, 4 if self._io.storage.fast else len(rest))
+        await self._store(indexes)
+
+    async def _last_block_fits(self, file: File, index: FileIndex) -> bool:
+        """Say whether there is a header where the last block should start, which is cheap to read."""
+        if index.compression != "none" or index.end != file.size:
+            return False
+        offset = int(index.offsets[-1])
+        header = await self._io.storage.read(replace(file), offset, min(HEADER_BYTES, file.size - offset))
+        return header_length(header.data) is not None
 
     async def _sidecar(self, file: File) -> bytes:
-        if split_query(file.address)[1]:
-            return b""  # The signature is for the data alone.
+        if not self._sidecars or split_query(file.address)[1]:  # A signature is for the data alone.
+            return b""
         storage, path = self._io.storage, file.address + SIDECAR_SUFFIX
         try:
             if (names := await self._names_beside(path)) is not None and os.path.basename(path) not in names:
@@ -267,7 +252,6 @@ class _Indexer:
         if await self._from_cache([file]):
             await self._build(readers, file)
         self._io.storage.threads.post(self.cache.release, file)
-        self._note_progress(file)
         return True
 
     async def _wait_or_build(self, readers: RecordReaders, file: File) -> None:
@@ -285,26 +269,27 @@ class _Indexer:
                 raise
             # It is not stored, or a later run that does not skip would miss the damage.
             index = await build_index(self._io, readers, file, skip=True)
-            self._use(file, replace(index, sample=await self._sample(file)))
+            self._use(file, await self._with_sample(file, index))
         else:
-            self._use(file, await self._store(file, index))
+            await self._store({file: (index, False)})
 
-    async def _store(self, file: File, index: FileIndex) -> FileIndex:
-        sample = await self._sample(file)
-        await self._cached(None, self.cache.store, file, index.to_bytes(file.size, self._keys[file]) + sample)
-        return replace(index, sample=sample)
+    async def _store(self, indexes: dict[File, tuple[FileIndex, bool]]) -> None:
+        """Use indexes, and keep them in the cache. Each comes with whether it is from a sidecar."""
+        entries = []
+        for file, (found, is_copy) in indexes.items():
+            self._use(file, index := await self._with_sample(file, found))
+            if key := self._key(file):
+                entries.append(
+                    (file, index.to_bytes(file.size, _as_copy(key) if is_copy else key) + index.sample)
+                )
+        if entries:
+            await self._cached(None, self.cache.store, entries)
 
-    async def _sample(self, file: File) -> bytes:
-        return self._samples.get(file) or await sample_of(self._io, file)
+    async def _with_sample(self, file: File, index: FileIndex) -> FileIndex:
+        return replace(
+            index, sample=self._samples.get(file) or index.sample or await sample_of(self._io, file)
+        )
 
-    def _note_progress(self, file: File) -> None:
-        self._left_bytes -= file.size
-        if time.monotonic() - self._logged >= _LOG_SECONDS:
-            self._logged = time.monotonic()
-            logger.warning(  # A warning, because a job that is silent for minutes looks hung.
-                "indexing: %d of %d files, %.0f of %.0f MB; `aiotfrec index` saves this wait",
-                len(self.found),
-                len(self._files),
-                (self._total_bytes - self._left_bytes) / 1e6,
-                self._total_bytes / 1e6,
-            )
+
+def _groups(files: list[File], size: int) -> list[list[File]]:
+    return [files[start : start + size] for start in range(0, len(files), size)]

@@ -2,13 +2,14 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import sys
+from collections.abc import Sequence
 
 from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._storage.files import File
-from .._writing.atomic import write_whole
 
 
 def cache_folder() -> str:
@@ -27,16 +28,18 @@ class IndexCache:
 
     def load(self, file: File) -> bytes:
         try:
-            with open(self._path(file), "rb") as entry:
+            with open(self._path(file), "rb", buffering=0) as entry:
                 return entry.read()
         except OSError:
             return b""
 
-    def store(self, file: File, data: bytes) -> None:
+    def store(self, entries: Sequence[tuple[File, bytes]]) -> None:
         try:
             os.makedirs(self._folder, exist_ok=True)
-            write_whole(self._path(file), data)
-        except (OSError, ValueError) as error:
+            for file, data in entries:
+                with open(self._path(file), "wb") as entry:  # A torn one fails its checksum.
+                    entry.write(data)
+        except OSError as error:
             if not self._warned:
                 self._warned = True
                 logger.warning(
@@ -75,9 +78,7 @@ class IndexCache:
             self.release(file)
 
     def _path(self, file: File) -> str:
-        import hashlib
-
         name = os.path.normpath(file.location) if file.backend.local else file.path
-        return os.path.join(
-            self._folder, hashlib.blake2b(os.fsencode(name), digest_size=16).hexdigest() + SIDECAR_SUFFIX
+        return (
+            f"{self._folder}/{hashlib.blake2b(os.fsencode(name), digest_size=16).hexdigest()}{SIDECAR_SUFFIX}"
         )

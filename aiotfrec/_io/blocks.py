@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import groupby
+from operator import attrgetter, itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from .._ragged import splits_of
 from .._storage.files import File
 from .metrics import log_skip
 from .records import RecordReader, RecordReaders
+
+Pieces = list[Chunk | CorruptRange]
 
 
 def open_blocks(
@@ -33,54 +36,59 @@ def open_blocks(
     return reader_for
 
 
+def in_file_order(reads: Sequence[BlockRead]) -> tuple[list[int], list[BlockRead]]:
+    """Sort a window's reads by run, with each run cut at the window's end. Return their places too."""
+    places = sorted(range(len(reads)), key=lambda place: reads[place].run)
+    runs = [list(run) for _, run in groupby((reads[place] for place in places), attrgetter("run"))]
+    return places, [read._replace(run_end=run[-1].end) for run in runs for read in run]
+
+
 class BlockRecords:
-    """Collects the records of some blocks. A lost record keeps its place."""
+    """Collects the records of some blocks, in any order. A lost record keeps its place."""
 
     def __init__(self) -> None:
-        self.pieces: list[Chunk | CorruptRange] = []
-        self.files: list[int] = []  # of each piece that is a `Chunk`
+        self._blocks: list[tuple[int, BlockRead, Pieces]] = []  # with their places
         self.size = 0  # of the blocks, in bytes
         self.count = 0
-        self._partly_kept: list[
-            tuple[int, int, Sequence[int]]
-        ] = []  # a block's first row, its rows, and those
 
     @classmethod
     def of(cls, reads: Sequence[BlockRead], chunks: Sequence[Chunk]) -> "BlockRecords":
         """Return blocks that were read whole, each into one chunk."""
         blocks = cls()
-        blocks.pieces, blocks.files = list(chunks), [read.file for read in reads]
-        *firsts, blocks.count = accumulate([read.count_ for read in reads], initial=0)
+        blocks._blocks = [(0, read, [chunk]) for read, chunk in zip(reads, chunks, strict=True)]
+        blocks.count = sum([read.count_ for read in reads])
         blocks.size = sum([read.end - read.offset for read in reads])
-        pairs = zip(firsts, reads, strict=True)
-        blocks._partly_kept = [
-            (at, read.count_, read.keep) for at, read in pairs if len(read.keep) < read.count_
-        ]
         return blocks
 
-    def keep(self) -> NDArray[np.bool_] | None:
-        """Return a mask of the records that the reads keep; None for all."""
-        if not self._partly_kept:
-            return None
-        mask = np.ones(self.count, bool)
-        for first, count, keep in self._partly_kept:
-            rows = mask[first : first + count]
-            rows[:] = False
-            rows[slice(keep.start, keep.stop, keep.step) if isinstance(keep, range) else keep] = True
-        return mask
+    def laid_out(self) -> tuple[Pieces, list[int], NDArray[np.bool_] | None]:
+        """Return all pieces; the file of each that is a `Chunk`; and a mask of the rows to keep, or None."""
+        blocks = sorted(self._blocks, key=itemgetter(0))
+        pieces = [piece for _, _, own in blocks for piece in own]
+        files = [read.file for _, read, own in blocks for piece in own if isinstance(piece, Chunk)]
+        if sum([len(read.keep) for _, read, _ in blocks]) == self.count:
+            return pieces, files, None
+        mask, first = np.ones(self.count, bool), 0
+        for _, read, _ in blocks:
+            if len(keep := read.keep) < read.count_:
+                rows = mask[first : first + read.count_]
+                rows[:] = False
+                rows[slice(keep.start, keep.stop, keep.step) if isinstance(keep, range) else keep] = True
+            first += read.count_
+        return pieces, files, mask
 
     def copies(self) -> list[Chunk]:
         """Return each row that is kept in a buffer of its own. There must be no corrupt range."""
-        chunks = [piece for piece in self.pieces if isinstance(piece, Chunk)]
+        pieces, _, keep = self.laid_out()
+        chunks = [piece for piece in pieces if isinstance(piece, Chunk)]
         firsts = splits_of(list(map(len, chunks)))
-        rows = np.arange(self.count) if (keep := self.keep()) is None else np.flatnonzero(keep)
+        rows = np.arange(self.count) if keep is None else np.flatnonzero(keep)
         owners = firsts.searchsorted(rows, "right") - 1
         pairs = zip(owners.tolist(), (rows - firsts[owners]).tolist(), strict=True)
         return [chunks[owner].part(row, row + 1).compact() for owner, row in pairs]
 
-    async def add(self, read: BlockRead, reader: RecordReader) -> None:
+    async def add(self, read: BlockRead, reader: RecordReader, place: int = 0) -> Pieces:
         """Read a block. If it raises, the rows before the damage have been added."""
-        pieces: list[Chunk | CorruptRange] = []
+        pieces: Pieces = []
         try:
             while await reader.next(read.offset):
                 pass
@@ -89,33 +97,28 @@ class BlockRecords:
         except DataLossError:
             found = sum(map(len, pieces))
             if found <= read.keep[-1]:
-                self._extend(read._replace(keep=[row for row in read.keep if row < found]), pieces)
+                self._extend(read._replace(keep=[row for row in read.keep if row < found]), pieces, place)
                 raise
         else:
             pieces = _fitted(read, pieces, reader)
         finally:
             if read.end >= read.run_end:
                 reader.close()
-        self._extend(read, pieces)
+        self._extend(read, pieces, place)
+        return pieces
 
-    def _extend(self, read: BlockRead, pieces: list[Chunk | CorruptRange]) -> None:
+    def _extend(self, read: BlockRead, pieces: Pieces, place: int) -> None:
         row = 0
         for piece in pieces:
-            if isinstance(piece, Chunk):
-                self.files.append(read.file)
-            elif row in read.keep:
+            if isinstance(piece, CorruptRange) and row in read.keep:
                 log_skip(piece)
             row += len(piece)
-        if len(read.keep) < row:
-            self._partly_kept.append((self.count, row, read.keep))
+        self._blocks.append((place, read if row == read.count_ else read._replace(count_=row), pieces))
         self.count += row
-        self.pieces += pieces
         self.size += read.end - read.offset
 
 
-def _fitted(
-    read: BlockRead, pieces: list[Chunk | CorruptRange], reader: RecordReader
-) -> list[Chunk | CorruptRange]:
+def _fitted(read: BlockRead, pieces: Pieces, reader: RecordReader) -> Pieces:
     """Damage that is newer than the index can hide several records, or split one. Even that out."""
     found = sum(map(len, pieces))
     if not reader.last_corrupt and found == read.count_:
@@ -124,7 +127,7 @@ def _fitted(
     if not reader.last_corrupt or found - len(corrupt) > read.count_:
         raise DataLossError(
             f"the index counts {read.count_} records in the block here, but there are {found}; the file was "
-            "changed in place, so delete its sidecar or its entry in the cache folder",
+            "changed in place, so delete its sidecar and its entry in the cache folder",
             reader.file.path,
             read.record,
             read.offset,

@@ -52,9 +52,9 @@ class IOContext:
         self.tasks = Coordinator()
         self.memory = Memory(self.limits, window_bytes)
         self.storage = Storage(
-            self.limits, spec.storage_options, self.memory.buffers, metrics, DaemonPool("io")
+            self.limits, spec.storage_options, self.memory.buffers, metrics, DaemonPool("io"), spec.cache
         )
-        self._storages = [(spec.storage_options, self.storage)]
+        self._storages = [((spec.storage_options, spec.cache), self.storage)]
         self.look_ahead = max(2 * self.limits.readers, 256)  # files or blocks opened before their turn
         self.read_turn: Callable[[int], AbstractAsyncContextManager[Any]] = contextlib.nullcontext
         self._shared_turns = Limiter(partial(_reads_at_once, self.limits, self._storages))
@@ -77,11 +77,12 @@ class IOContext:
                 await pool.wake_idle()
 
     def with_storage(self, spec: FileSpec) -> Self:
-        """Return this context with the clients for other `storage_options`."""
-        part, options = copy.copy(self), spec.storage_options
-        if not (storage := next((storage for known, storage in self._storages if known == options), None)):
-            storage = Storage(self.limits, options, self.memory.buffers, self.metrics, self.storage.threads)
-            self._storages.append((options, storage))
+        """Return this context with the clients for other `storage_options`, or another `cache`."""
+        part, key = copy.copy(self), (spec.storage_options, spec.cache)
+        if not (storage := next((storage for known, storage in self._storages if known == key), None)):
+            buffers, threads = self.memory.buffers, self.storage.threads
+            storage = Storage(self.limits, spec.storage_options, buffers, self.metrics, threads, spec.cache)
+            self._storages.append((key, storage))
         part.storage = storage
         return part
 
@@ -137,6 +138,8 @@ def _reads_at_once(limits: Limits, storages: list[tuple[Any, Storage]]) -> int:
 async def list_files(io: IOContext, spec: FileSpec, whole: bool = True) -> list[File]:
     """Return the files in order. If `whole`, each folder and glob must be one whole data set."""
     with io.metrics.waits["read"]:
+        if io.storage.cache:
+            await io.storage.cache.open()
         found = await find_files(io.storage, spec.patterns)
         files = all_files(found)
         if whole and (faults := await find_faults(io.storage, found)):

@@ -42,6 +42,8 @@ class Stats:
     truncated: rows that `Pack(overflow="truncate")` has cut short.
     padding: the share of padding in the rows that have been packed or bucketed, from 0 to 1.
     sources: figures for each source of a `Mix`.
+    cached_bytes: read from the `cache`, and so not in `bytes`.
+    hedged: reads of URLs that stalled, and were sent a second time.
     """
 
     records: int
@@ -54,6 +56,8 @@ class Stats:
     truncated: int = 0
     padding: float = 0.0
     sources: dict[str, SourceStats] = field(default_factory=dict)
+    cached_bytes: int = 0
+    hedged: int = 0
 
     def __repr__(self) -> str:
         sources = {public(name): stats for name, stats in self.sources.items()}  # A name may be a URL.
@@ -93,6 +97,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.bytes = self.retries = self.skipped = self.repeated = self.truncated = 0
+        self.cached_bytes = self.hedged = 0
         self._packed = 0, 0
         self.waits = {
             name: Stopwatch() for name in ("read", "inflate", "frame", "decode", "transform", "deliver")
@@ -126,7 +131,8 @@ class Metrics:
             for name, watch in self.waits.items()
         }
         counts, (places, padding) = (self.bytes, self.retries, self.skipped, self.repeated), self._packed
-        return Stats(records, *counts, self.bottleneck(), stages, self.truncated, padding / (places or 1))
+        rows = self.truncated, padding / (places or 1)
+        return Stats(records, *counts, self.bottleneck(), stages, *rows, {}, self.cached_bytes, self.hedged)
 
     def bottleneck(self) -> str:
         waits = {name: watch.seconds for name, watch in self.waits.items()}

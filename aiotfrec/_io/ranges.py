@@ -49,6 +49,7 @@ class JobPolicy:
     def __init__(self, io: IOContext, files: Sequence[File], allowed: bool) -> None:
         self._storage = io.storage
         self.allowed = allowed and backend == "native" and all(map(_may_be_plain_on_a_disk, files))
+        self.allowed &= not (io.storage.cache and any(map(io.storage.cache.takes, files)))
         self.record_bytes = 0.0  # of the latest records
         self.growth = 1.0  # the bytes that they took when decoded, for each of theirs
         self.array_bytes = 0.0  # of one of their rows, without the content of bytes values

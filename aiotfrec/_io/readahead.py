@@ -216,7 +216,7 @@ class ReadAhead:
     async def _read(self, reads: list[_Read], bypass_cache: bool, at_once: int) -> None:
         async with self._turn(at_once):
             requests = [(read.file, read.offset, read.size) for read in reads]
-            results = await self._storage.read_many(requests, bypass_cache)
+            results = await self._storage.read_records(requests, bypass_cache)
         for read, result in zip(reads, results, strict=True):
             self._storage.release(read.file)
             if not read.result.done():

@@ -150,12 +150,7 @@ class StripedReadAhead:
         stripe.reads.append((size, read))
 
     async def _read(self, stripe: _Stripe, offset: int, size: int) -> Buffer | Exception:
-        try:
-            result: Buffer | Exception = await self._io.storage.read(
-                stripe.file, offset, size, stripe.bypass_cache
-            )
-        except Exception as error:  # It must wait its turn behind the records that come before it.
-            result = error
+        (result,) = await self._io.storage.read_records([(stripe.file, offset, size)], stripe.bypass_cache)
         if offset + size == stripe.stop or isinstance(result, Exception):
             self._close_stripe(stripe)
         return result

@@ -10,6 +10,7 @@ from .migration import VERSION
 from .mixing import MixSchedule, Sizes
 from .redeal import redeal_files, redeal_records
 from .saved import (
+    AUTO,
     as_json,
     check_order,
     load_fingerprint,
@@ -20,6 +21,7 @@ from .saved import (
     natural,
     optional,
     reading_state,
+    with_runs,
 )
 from .state import common_state
 from .subset import Subset
@@ -64,6 +66,16 @@ class SourceState:
         if indexed and not isinstance(records, Backlog):
             position = RowPosition(Backlog((), records.epoch))
         return replace(self, order=self.order | {"indexed": indexed}, position=position)
+
+    def chosen_as(self, other: "SourceState") -> "SourceState":
+        """Return it with the choices that are still open made as on another rank."""
+        source = self.with_index(other.order["indexed"]) if self.order["indexed"] is None else self
+        is_open = self.order.get("run_bytes") == AUTO
+        return (
+            replace(source, order=with_runs(source.order, other.order.get("run_bytes")))
+            if is_open
+            else source
+        )
 
 
 MixPosition: TypeAlias = dict[str, SourceState]
@@ -133,9 +145,8 @@ def load_row_state(saved: Any) -> RowState:
 
 
 def _load_source(saved: Mapping[str, Any]) -> SourceState:
-    order = load_order(
-        {name: saved["order"][name] for name in ("indexed", "subset", "filter", "map", "flat_map")}
-    )
+    names = ("indexed", "subset", "filter", "map", "flat_map", *saved["order"].keys() & {"run_bytes"})
+    order = load_order({name: saved["order"][name] for name in names})
     source = SourceState(
         order,
         Sizes(*(natural(size, 1) for size in saved["sizes"])),
@@ -201,6 +212,7 @@ def state_of_rank(saved: Any, rank: int, world_size: int, by_turns: bool) -> Row
 def _redealt(ranks: list[SourceState], rank: int, world_size: int) -> SourceState:
     # A rank that was saved before its first batch has not yet seen the files.
     known = next((source for source in ranks if source.files), ranks[0])
+    ranks = [each if each.files else each.chosen_as(known) for each in ranks]
     if any(
         (s.order, s.sizes, s.files or known.files) != (known.order, known.sizes, known.files) for s in ranks
     ):

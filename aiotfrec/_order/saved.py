@@ -12,6 +12,7 @@ from .position import Cursor, Position
 from .shares import Segment
 
 # As a state's `indexed`, it says that planning chose the index; None, that planning has yet to choose.
+# As a source's `run_bytes`, it says that planning has yet to choose. Without one, the shuffle's counts.
 AUTO = "auto"
 
 
@@ -60,7 +61,15 @@ def load_order(saved: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"indexed is {order['indexed']!r}")
     for size in ("rows", "run_bytes"):
         natural((order.get("shuffle") or {}).get(size, 1), 1)
+    if order.get("run_bytes", AUTO) != AUTO:
+        natural(order["run_bytes"], 1)
     return order
+
+
+def with_runs(order: dict[str, Any], run_bytes: int | None) -> dict[str, Any]:
+    """Return a source's order with planning's choice. None is for single blocks."""
+    rest = {name: value for name, value in order.items() if name != "run_bytes"}
+    return rest | {"run_bytes": run_bytes} if run_bytes else rest
 
 
 def load_position(saved: Mapping[str, Any], indexed: Any, of_rows: bool) -> RecordPosition:

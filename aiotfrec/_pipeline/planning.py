@@ -13,7 +13,6 @@ from .._dataset.sample import inferred_decoder
 from .._errors import TFRecordError
 from .._format.decode.decoder import AnyDecoder
 from .._io.context import IOContext, list_files
-from .._io.decompress import with_compression
 from .._io.records import check_count
 from .._options import Shuffle
 from .._order.backlog import Backlog
@@ -22,12 +21,13 @@ from .._order.fingerprint import check_files, check_samples, fingerprint, sample
 from .._order.groups import GroupSize, closing_size, source_seed
 from .._order.position import Position
 from .._order.row_state import LONE_SOURCE, RowPosition, RowState, SourceState
-from .._order.saved import AUTO
+from .._order.saved import AUTO, with_runs
 from .._order.state import State
 from .._spec.source_spec import SourceSpec
 from .._spec.stream_spec import StreamSpec
 from .._storage.files import File
 from .._tasks.parallel import map_parallel
+from .choices import choose_index, choose_run_bytes
 
 Saved = TypeVar("Saved", State, SourceState)
 
@@ -65,7 +65,14 @@ async def plan_records(
     planned(state)
     decoder = source.decoder or await inferred_decoder(io, files, source.files.skip)
     return SourcePlan(
-        spec, source, files, table, decoder, spec.seed, spec.shuffle, RowPosition(state.position)
+        spec,
+        source,
+        files,
+        table,
+        decoder,
+        spec.seed,
+        _as_chosen(spec.shuffle, state),
+        RowPosition(state.position),
     )
 
 
@@ -85,6 +92,7 @@ async def plan_rows(
             own_io = io.with_storage(source.files)
             files, table, saved[name] = await _find(own_io, spec, source, shuffle, saved[name])
             decoder = source.decoder or await inferred_decoder(own_io, files, source.files.skip)
+        shuffle = _as_chosen(shuffle, saved[name])
         group_size = closing_size(sizes, bool(shuffle and shuffle.rows)) if spec.has_groups(source) else None
         return SourcePlan(
             spec, source, files, table, decoder, seed, shuffle, saved[name].position, group_size
@@ -118,8 +126,10 @@ async def _find(
     if saved.files:
         check_files(saved.files, found, names)
     if saved.order["indexed"] is None:
-        assert shuffle
-        saved = saved.with_index(await _too_few_to_mix(io, files, shuffle) and AUTO)
+        saved = saved.with_index(await choose_index(io, spec, files, shuffle))
+    if saved.order.get("run_bytes") == AUTO:
+        run_bytes = choose_run_bytes(spec, files) if saved.order["indexed"] else None
+        saved = replace(saved, order=with_runs(saved.order, run_bytes))
     if not saved.order["indexed"]:
         return files, None, replace(saved, files=found)
     table, files, samples = await load_table(io, files, skip, spec.rank / spec.world_size)
@@ -136,10 +146,5 @@ async def _find(
     return files, table, replace(saved, files=found, records=table.records)
 
 
-async def _too_few_to_mix(io: IOContext, files: list[File], shuffle: Shuffle) -> bool:
-    """Say whether a shuffle needs the index, to draw from all over the files, and can afford it."""
-    if len(files) >= shuffle.interleave or sum(file.size for file in files) <= shuffle.window_bytes:
-        return False
-    if not all(file.backend.local and not file.mount for file in files):
-        return False
-    return all(file.compression == "none" for file in await with_compression(io, files))
+def _as_chosen(shuffle: Shuffle | None, saved: State | SourceState) -> Shuffle | None:
+    return shuffle and replace(shuffle, run_bytes=saved.order.get("run_bytes", shuffle.run_bytes))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._listing.find import as_patterns
-from .._options import Limits, check_type, compression_name
-from .._paths import Files
+from .._options import Cache, Limits, check_type, compression_name
+from .._paths import Files, PathLike
 from .._shown import shown
 from .._storage.urls import public
 
@@ -30,6 +30,7 @@ class FileSpec:
     skip: bool  # on_corrupt="skip"
     storage_options: Mapping[str, Any] | None = field(repr=False)
     limits: Limits
+    cache: Cache | None = None
     known: tuple[KnownFile, ...] | None = None  # If given, each pattern is the name of one file.
 
     @property
@@ -49,13 +50,13 @@ def make_spec(
     storage_options: Mapping[str, Any] | None = None,
     limits: Limits | None = None,
     on_corrupt: str = "raise",
+    cache: PathLike | Cache | None = None,
 ) -> FileSpec:
     if on_corrupt not in ("raise", "skip"):
         raise ValueError(f"on_corrupt must be 'raise' or 'skip', not {shown(on_corrupt)}")
     check_type("limits", limits, Limits)
     if not isinstance(storage_options, Mapping | None):  # The value is not shown: it may be a secret.
         raise ValueError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
-    patterns = as_patterns(files)
-    return FileSpec(
-        patterns, compression_name(compression), on_corrupt == "skip", storage_options, limits or Limits()
-    )
+    patterns, skip = as_patterns(files), on_corrupt == "skip"
+    cache = cache if isinstance(cache, Cache | None) else Cache(cache)
+    return FileSpec(patterns, compression_name(compression), skip, storage_options, limits or Limits(), cache)

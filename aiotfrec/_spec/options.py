@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args, get_type_hints
 
-from .._options import Bucket, Limits, Pack, Shard, Shuffle
+from .._options import Bucket, Cache, Limits, Pack, Shard, Shuffle
+from .._paths import PathLike
 
 F = TypeVar("F", bound=Callable[..., Any])
 SavedState: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # of one rank, or of all
@@ -41,6 +42,7 @@ class _FileOptions(TypedDict, total=False):
     compression: Annotated[str | None, "auto"]
     on_corrupt: Annotated[Literal["raise", "skip"], "raise"]
     storage_options: Annotated[Mapping[str, Any] | None, None]
+    cache: Annotated[PathLike | Cache | None, None]
     limits: Annotated[Limits | None, Limits()]
 
 

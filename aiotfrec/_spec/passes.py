@@ -98,7 +98,9 @@ class _BatchShare(Pass):
     def count_batch(self, position: Callable[[], dict[str, Any]]) -> None:
         if self._start.files is None:
             bound = position()
-            self._start = replace(self._start, files=bound["files"], records=bound["records"])
+            self._start = replace(
+                self._start, **{name: bound[name] for name in ("order", "files", "records")}
+            )
         self._extra["taken"] += 1
 
     def _part(self, count: int) -> range:

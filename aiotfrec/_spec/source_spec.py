@@ -63,7 +63,12 @@ class SourceSpec:
         if indexed is False and subset:
             raise ValueError("subset needs the index, so it cannot go with indexed=False")
         files = make_spec(
-            source.files, given["compression"], given["storage_options"], given["limits"], given["on_corrupt"]
+            source.files,
+            given["compression"],
+            given["storage_options"],
+            given["limits"],
+            given["on_corrupt"],
+            given["cache"],
         )
         if (map_function := checked_function("map", given["map"])) and map_function.takes_rng:
             raise ValueError(

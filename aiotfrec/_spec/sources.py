@@ -10,7 +10,8 @@ from .._features import FeatureMap
 from .._format.decode.decoder import AnyDecoder
 from .._listing.find import as_patterns
 from .._listing.names import listed
-from .._paths import Files
+from .._options import Cache
+from .._paths import Files, PathLike
 from .._shown import shown
 from .._storage.urls import public
 from .files import KnownFile
@@ -35,6 +36,7 @@ class Source:
     subset: slice | None = None
     compression: str | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    cache: PathLike | Cache | None = None
 
     def __post_init__(self) -> None:
         files: Any = self.files

@@ -10,6 +10,7 @@ from .._order.position import Position
 from .._order.row_state import RowPosition, RowState, SourceState, reweighted, state_of_rank
 from .._order.saved import AUTO, as_json, check_order
 from .._order.state import State, own_state
+from .._storage.urls import local_path
 from .options import SavedState
 from .source_spec import SourceSpec
 
@@ -29,22 +30,34 @@ def saved_state(spec: "StreamSpec", saved: SavedState | None) -> State | RowStat
 def with_saved_sizes(shuffle: Shuffle | None, saved: State | RowState | None) -> Shuffle | None:
     if not (shuffle and saved and (theirs := saved.order.get("shuffle"))):
         return shuffle
+    run_bytes = shuffle.run_bytes or theirs.get("run_bytes")
+    sources = saved.position.values() if isinstance(saved, RowState) else [saved]
+    chosen = {source.order.get("run_bytes") for source in sources if source.order["indexed"]}
+    if run_bytes and (others := chosen - {run_bytes, None, AUTO}):
+        raise ValueError(
+            f"the state is for run_bytes={min(others)}, but the stream has {run_bytes}; leave it out"
+        )
     return replace(
         shuffle,
         rows=shuffle.rows or theirs.get("rows"),
-        run_bytes=shuffle.run_bytes or theirs.get("run_bytes"),
+        run_bytes=None if chosen == {run_bytes} else run_bytes,
     )
 
 
 def indexed_for(
-    source: SourceSpec, saved: State | RowState | None, needed: bool, shuffled: bool
+    spec: "StreamSpec", source: SourceSpec, saved: State | RowState | None, preferred: bool
 ) -> bool | None:
     """Return a source's `indexed`: as it was given, or else as the state has it, or else by default."""
     own = saved.position.get(source.name) if isinstance(saved, RowState) else saved
     for choice in (source.indexed, own and own.order["indexed"]):
         if isinstance(choice, bool):
             return choice
-    return True if needed or source.subset else None if shuffled else False
+    if source.subset or (preferred and not spec.is_row_stream):
+        return True
+    if spec.shard:  # An endless row stream needs no count, so with files enough it can start at once.
+        on_urls = all(local_path(pattern) is None for pattern in source.files.patterns)
+        return None if spec.is_row_stream and spec.epochs is None and on_urls else True
+    return None if spec.shuffle else False
 
 
 def start_of(spec: "StreamSpec", saved: State | RowState | None) -> State | RowState:
@@ -58,7 +71,7 @@ def _record_start(spec: "StreamSpec", saved: State | None) -> State:
     order = {"shuffle": _shuffle_order(spec.shuffle), **_reading_order(spec.source)}
     ranks = {"even": spec.even, "shard": None if spec.indexed else [spec.rank, spec.world_size]}
     if saved is None:
-        return State(Position(spec.first_epoch), order | ranks, spec.first_epoch)
+        return State(Position(spec.first_epoch), _with_open_runs(spec, order) | ranks, spec.first_epoch)
     order = _agreed(saved.order, order)
     if isinstance(saved.order["indexed"], bool):  # Otherwise it was one rank's, which these did not affect.
         check_order(saved.order, ranks)
@@ -86,7 +99,9 @@ def _row_start(spec: "StreamSpec", saved: RowState | None) -> RowState:
             sources[name] = replace(known, order=order, position=position)
         elif share:
             sizes = sizes_for(share, spec.shuffle or Shuffle())
-            sources[name] = SourceState(order, sizes, RowPosition(Position(spec.first_epoch)), 0)
+            sources[name] = SourceState(
+                _with_open_runs(spec, order), sizes, RowPosition(Position(spec.first_epoch)), 0
+            )
         if name in sources and source.indexed:
             sources[name] = sources[name].with_index(True)
         if share and not _has_dropped_out(sources[name], spec.epochs_end):
@@ -103,7 +118,13 @@ def _agreed(saved: dict[str, Any], current: dict[str, Any], whose: str = "the st
     theirs, ours = saved["indexed"], current["indexed"]
     is_open = theirs is None or (theirs == AUTO and ours is not False)
     check_order(saved, current | {"indexed": theirs} if is_open else current, whose)
-    return current | {"indexed": theirs} if ours is None else current
+    return saved | current | ({"indexed": theirs} if ours is None else {})
+
+
+def _with_open_runs(spec: "StreamSpec", order: dict[str, Any]) -> dict[str, Any]:
+    """Leave the length of a new source's runs to planning, which sees where its files are."""
+    is_open = spec.shuffle and not spec.shuffle.run_bytes and order["indexed"] is not False
+    return order | {"run_bytes": AUTO} if is_open else order
 
 
 def _for_this_run(spec: "StreamSpec", position: RowPosition) -> RowPosition:

@@ -34,6 +34,7 @@ class StreamSpec:
     payloads: records are not decoded.
     batches: of each epoch, only these are read. It needs the index.
     prefers_index: a plain stream is indexed, unless the options or the state say otherwise.
+    on_one_machine: all ranks see the same mounts, so the order may depend on those.
     one_by_one: for a caller that hands out single records. Those just before an error come as a short batch.
     """
 
@@ -47,6 +48,7 @@ class StreamSpec:
         payloads: bool = False,
         batches: range | None = None,
         prefers_index: bool = False,
+        on_one_machine: bool = False,
         one_by_one: bool = False,
     ) -> None:
         given = _with_defaults(options)
@@ -60,6 +62,7 @@ class StreamSpec:
         self.bucket = check_type("bucket", given["bucket"], Bucket)
         self.transform = checked_function("transform", given["transform"], may_be_async=True)
         self.batches, self.one_by_one = batches, one_by_one
+        self.on_one_machine = on_one_machine or self.world_size == 1
 
         files = files if isinstance(files, Mix) else as_source(files)
         named = sorted(files.sources.items()) if isinstance(files, Mix) else [(LONE_SOURCE, files)]
@@ -75,9 +78,8 @@ class StreamSpec:
         first_epoch = saved.first_epoch if saved and given["first_epoch"] is None else given["first_epoch"]
         self.first_epoch = whole_number("first_epoch", 0 if first_epoch is None else first_epoch, 0)
         self.shuffle = with_saved_sizes(_checked_shuffle(given["shuffle"]), saved)
-        needs_index = self.shard is not None or (prefers_index and not self.is_row_stream)
         self.sources = {
-            name: replace(source, indexed=indexed_for(source, saved, needs_index, bool(self.shuffle)))
+            name: replace(source, indexed=indexed_for(self, source, saved, prefers_index))
             for name, source in self.sources.items()
         }
         self._check_combinations("batch_size" in options)
@@ -93,6 +95,7 @@ class StreamSpec:
             sequence_features,
             payloads=payloads,
             prefers_index=prefers_index,
+            on_one_machine=on_one_machine,
             one_by_one=one_by_one,
         )
         self._frozen = True
@@ -107,6 +110,9 @@ class StreamSpec:
 
     def replace(self, batches: range | None = None, **changes: Unpack[StreamOptions]) -> "StreamSpec":
         return self._remake({**self._options, **changes}, batches=batches)
+
+    def with_ranks(self, shard: Shard | None, on_one_machine: bool) -> "StreamSpec":
+        return self._remake({**self._options, "shard": shard}, on_one_machine=on_one_machine)
 
     def weakly(self) -> "StreamSpec":
         """Return a copy for the pipeline, which holds the caller's functions only while this spec lives.

@@ -32,6 +32,12 @@ class File:
     mount: ObjectMount | None = None
     place: int = 0  # in a stream's list of files
     records: int | None = None  # as the data set's metadata has it
+    device: int = -1  # of a path
+
+    @property
+    def stamp(self) -> str:
+        """What the listing says that stays the same only while the content does. Empty if there is no such."""
+        return self.backend.stamp(self)
 
     @property
     def name(self) -> str:
@@ -65,6 +71,8 @@ class Backend(Protocol):
 
     local: bool = False
     lists_files: bool = False  # whether entries come with their `File`
+    endpoint: str = ""  # the server, where a file's address does not say it. Known once a file is.
+    may_hedge: bool = False  # whether a second request for a range can overtake the first
     # Held during a read, so that waiting for others is not timed.
     turn: AbstractAsyncContextManager[Any] = nullcontext()
 
@@ -77,6 +85,9 @@ class Backend(Protocol):
 
     async def read(self, requests: Sequence[Request], bypass_cache: bool) -> tuple[list[Buffer], float]:
         """Return exactly the ranges, and the seconds taken. If `bypass_cache`, avoid caches."""
+
+    def stamp(self, file: File) -> str:
+        return file.version
 
     def forget(self, file: File) -> None:
         """Let go of what is open for a file. A later read opens it again."""

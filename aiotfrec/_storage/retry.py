@@ -31,7 +31,9 @@ class Counters(Protocol):
     """Where storage counts its work."""
 
     bytes: int
+    cached_bytes: int
     retries: int
+    hedged: int
 
 
 class RetryPolicy:

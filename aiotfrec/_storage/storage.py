@@ -15,11 +15,13 @@ from typing import Any, TypeVar
 from .._buffers import BufferPool
 from .._errors import StorageError
 from .._format.framing.frames import Buffer
-from .._options import MIB, Limits
+from .._options import MIB, Cache, Limits
 from .._tasks.parallel import map_parallel
 from .._tasks.threads import DaemonPool
 from . import failures
+from .cache import ReadCache
 from .files import Backend, Entry, File, Page, Request
+from .hedging import Hedger
 from .local.backend import LocalBackend
 from .local.batched_calls import on_thread
 from .remote.base import RemoteBackend, filesystem_class
@@ -50,6 +52,7 @@ class Storage:
         buffers: BufferPool,
         counters: Counters,
         threads: DaemonPool,
+        cache: Cache | None = None,
     ) -> None:
         self._limits, self._options, self._counters = limits, options or {}, counters
         self.threads = threads  # Unbounded, so that stuck reads leave room for their retries.
@@ -57,6 +60,8 @@ class Storage:
         self._remote: dict[str, Backend] = {}
         self._retry = RetryPolicy(limits, options, counters)
         self._downloads = DownloadCache(self._local, self._retry, self.threads)
+        self._hedger = Hedger(counters)
+        self.cache = cache and ReadCache(cache, limits, buffers, counters, threads)
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
         self._on_object_store = False  # Its daemon answers many requests from memory, but never all.
@@ -111,11 +116,21 @@ class Storage:
                 source = self._downloads.source(file)
                 with contextlib.suppress(NoRangesError):
                     request = partial(self._read, [(source, offset, size)], bypass_cache)
+                    if source.backend.may_hedge:
+                        request = partial(
+                            self._hedger.read, request, lambda: self.latency * max(size / MIB, 1)
+                        )
                     async with source.backend.turn:
                         return (await self._retry.until_done(file.address, request, source, True, failure))[0]
                 await self._downloads.fetch(file)
         finally:
             self.release(file)
+
+    async def read_records(self, requests: Sequence[Request], bypass_cache: bool) -> list[Buffer | Exception]:
+        """Do `read_many` through the `Cache`, for a reader that comes back with `bypass_cache` at damage."""
+        if self.cache and any(self.cache.takes(file) for file, _, _ in requests):
+            return await self.cache.read(requests, bypass_cache, self.read_many)
+        return await self.read_many(requests, bypass_cache)
 
     async def read_many(
         self, requests: Sequence[Request], bypass_cache: bool = False
@@ -155,7 +170,7 @@ class Storage:
 
     def open_ahead(self, file: File) -> None:
         """Start opening a held file. On a mount, all its reads would wait several round trips for that."""
-        if file.backend is self._local:
+        if file.backend is self._local and not (self.cache and self.cache.is_serving):
             self._local.open_ahead(file)
 
     def release(self, file: File) -> None:

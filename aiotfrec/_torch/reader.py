@@ -9,7 +9,7 @@ import torch.distributed
 from .._dataset_info import records_in
 from .._errors import logger
 from .._features import FeatureMap
-from .._options import Shard
+from .._options import Shard, ranks_on_this_machine
 from .._shown import shown
 from .._spec.options import DatasetOptions, SavedState
 from .._spec.passes import Pass
@@ -87,12 +87,13 @@ class Reader(ABC):
 
     def _for_this_rank(self) -> StreamSpec:
         if not self._finds_shard:
-            return self._spec
-        if in_process_group():
+            shard = self._spec.shard
+        elif in_process_group():
             shard = Shard(torch.distributed.get_rank(), torch.distributed.get_world_size())
         else:
             shard = Shard.from_env()
-        return self._spec.replace(shard=shard)
+        is_here = not shard or shard.world_size == 1 or shard.world_size <= ranks_on_this_machine()
+        return self._spec.with_ranks(shard, is_here)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,6 +1,7 @@
 """What reading through gcsfuse, rclone and s3fs costs the bucket behind them, in requests and bytes."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -21,6 +22,13 @@ def streamed(**options):
     return read
 
 
+def cached(paths):
+    """Three epochs and a cold index."""
+    with tempfile.TemporaryDirectory() as folder:
+        got = ids(paths, shuffle=True, indexed=True, epochs=3, cache=folder)
+    assert sorted(got) == sorted(list(range(RECORDS * len(paths))) * 3)
+
+
 def counted(paths):
     assert aiotfrec.count(paths) == RECORDS * len(paths)
 
@@ -34,6 +42,8 @@ PATTERNS = {
     "one file": (streamed(), 1, False),
     "in order": (streamed(), FILES, False),
     "shuffled": (streamed(shuffle=True), FILES, False),
+    "indexed": (streamed(shuffle=True, indexed=True), FILES, True),
+    "cached": (cached, FILES, False),
     "runs": (streamed(shuffle=Shuffle(run_bytes=48 << 20), indexed=True), FILES, True),
     "count": (counted, FILES, False),
     "verify": (verified, FILES, False),
@@ -68,7 +78,7 @@ def test_requests_and_bytes(mount, shards, pattern):
     bucket.counts()
     read([folders[pattern] / os.path.basename(path) for path in shards[:count]])
     counts = bucket.counts()
-    assert size <= counts["bytes"] <= 2 * size, counts
+    assert size <= counts["bytes"] <= (1.1 if pattern == "cached" else 2) * size, counts
     assert counts["read"] <= size / 2e6, counts  # Reads that jump about cost one for each 128 KiB or so.
 
 

@@ -1,27 +1,31 @@
 import asyncio
 import gzip
-import logging
 import math
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from bucket import serving, urls_of
 
 import aiotfrec
 from aiotfrec import DataLossError, Limits, Shard, Shuffle, count, open_indexed
 from aiotfrec._cli import _run
 from aiotfrec._dataset import index as indexing
+from aiotfrec._format.framing.index import parse_index, sample_digest
 
 from support import (
     ID,
     baseline,
     example,
+    flat,
     flip,
     framed,
     ids,
@@ -77,18 +81,52 @@ def test_a_broken_index_is_rebuilt(files, cache, builds, harm):
 
 
 def test_a_stale_cache_entry_is_noticed(tmp_path):
-    """By content where the time was kept, and by time where the sample cannot see the change."""
+    """Also where the time was kept, and the sample cannot see the change."""
     big = [bytes(100_000)] * 2
     path = write(tmp_path / "data", [bytes(16), *big, bytes(16), *big, *big, *big])
     assert count(path) == 10
     times = path.stat().st_atime_ns, path.stat().st_mtime_ns
-    os.utime(write(path, [b"", b"", *big, bytes(16), *big, *big, *big]), ns=times)
-    assert count(path) == 11
-    os.utime(write(path, [b"", b"", *big, b"", b"", *big, *big, *big]), ns=times)
-    with pytest.raises(DataLossError, match="changed in place"):  # Not even this is silent.
+    for number, middle in ((11, [bytes(16)]), (12, [b"", b""])):
+        time.sleep(0.02)  # The ctime goes by a coarse clock.
+        os.utime(write(path, [b"", b"", *big, *middle, *big, *big, *big]), ns=times)
+        assert count(path) == number
+
+
+def test_a_sidecar_that_misses_a_change_is_not_silent_and_can_be_replaced(tmp_path):
+    big = [bytes(100_000)] * 2
+    path = write(tmp_path / "data", [*big, bytes(16), *big, *big, *big])
+    assert _run(["index", str(path)]) == 0
+    time.sleep(0.02)
+    write(path, [*big, b"", b"", *big, *big, *big])
+    with pytest.raises(DataLossError, match="changed in place"):
         list(aiotfrec.records(path, indexed=True))
-    os.utime(path, ns=(1, 1))
-    assert count(path) == 12
+    assert _run(["index", str(path)]) == 0
+    assert count(path) == 10
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+def test_with_a_warm_cache_a_rank_reads_only_its_share(tmp_path, sidecars):
+    paths = make_files(tmp_path, [40, 2] * 8, padding=10_000, compression=["none"] * 14 + ["gzip"] * 2)
+    with serving(tmp_path) as store:
+        if sidecars:
+            assert _run(["index", *map(str, paths)]) == 0
+        for files in (paths, urls_of(store, paths)):
+            assert count(files) == 336
+            with aiotfrec.stream(files, ID, shard=Shard(0, 8)) as batches:
+                assert flat(batch["id"].tolist() for batch in batches) == list(range(42))
+            assert batches.stats().bytes == paths[0].stat().st_size + paths[1].stat().st_size
+
+
+def test_an_entry_that_goes_by_the_sample_is_taken_over(files, cache, builds):
+    """The last release keyed its entries so, and its first ones lack the sample at their end."""
+    count(files[0])
+    (entry,) = cache.iterdir()
+    current, status = entry.read_bytes(), files[0].stat()
+    key = sample_digest([current[-16:], str(status.st_mtime_ns).encode()])
+    older = parse_index(current[:-16], status.st_size, None).to_bytes(status.st_size, key)
+    for content in (older, older + current[-16:]):
+        entry.write_bytes(content)
+        assert (count(files[0]), len(builds), entry.read_bytes()) == (30, 1, current)
 
 
 @pytest.mark.parametrize("compression", ["none", "gzip"])
@@ -130,10 +168,13 @@ aiotfrec.count({str(files[0])!r})
 
 
 def test_long_indexing_logs_its_progress(files, monkeypatch, caplog):
-    monkeypatch.setattr(indexing, "_LOG_SECONDS", 0)
-    with caplog.at_level(logging.INFO):
-        count(files)
-    assert "indexing: 4 of 4 files" in caplog.text
+    monkeypatch.setattr("aiotfrec._dataset.index_progress._FIRST_SECONDS", 0)
+    monkeypatch.setattr("aiotfrec._dataset.index_progress._LATER_SECONDS", 0.01)
+    with serving(files[0].parent) as store:
+        store.latency = 0.05
+        count(urls_of(store, files))
+    assert "indexing: 4 of 4 files and 2 of 2 MB are left. " in caplog.text
+    assert re.search(r"are left, for about 0:00:\d\d\. .* run `aiotfrec index`", caplog.text)
 
 
 def test_indexing_checks_headers_only(files):
@@ -179,10 +220,10 @@ def test_hopping_overlooks_no_bad_header(tmp_path, harm):
 
 
 @pytest.mark.usefixtures("python_reads")
-def test_a_small_file_costs_one_read_and_no_cache_entry(tmp_path, cache, monkeypatch):
+def test_a_small_file_costs_one_read_once(tmp_path, monkeypatch):
     paths, calls, preadv = make_files(tmp_path, [10] * 150, padding=10_000), [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *call: calls.append(call[2]) or preadv(*call))
-    assert (count(paths), calls, list(cache.iterdir())) == (1500, [0] * 150, [])
+    assert (count(paths), count(paths), calls) == (1500, 1500, [0] * 150)
     flip(paths[70], offset_of(3, 10_000, first=700) + 100)
     assert count(paths) == 1500
     flip(paths[70], offset_of(5, 10_000, first=700))

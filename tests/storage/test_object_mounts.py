@@ -89,7 +89,7 @@ def handles(tmp_path, monkeypatch, files):
         {},
         {"indexed": True},
         {"shuffle": Shuffle(window_bytes=MIB)},
-        {"shuffle": Shuffle(window_bytes=MIB), "indexed": True},
+        {"shuffle": Shuffle(window_bytes=MIB, run_bytes=1), "indexed": True},
         {"shuffle": Shuffle(window_bytes=MIB, run_bytes=MIB), "indexed": True},
     ],
     ids=["in order", "indexed", "shuffled", "blocks", "runs"],
@@ -156,17 +156,6 @@ def test_damage_is_skipped_and_an_early_end_closes_every_handle(files, handles):
     assert ids(files, on_corrupt="skip", limits=LIMITS) == [n for n in ALL if n != 150]
     assert ids(files, steps=1, limits=LIMITS) == ALL[:32]
     wait_until(lambda: is_back_to(before))
-
-
-@pytest.mark.parametrize(("run_bytes", "warnings"), [(None, 1), (MIB, 0)])
-def test_single_blocks_that_keep_the_caller_waiting_log_what_to_set(
-    files, handles, monkeypatch, caplog, run_bytes, warnings
-):
-    monkeypatch.setattr("aiotfrec._pipeline.read.block_order._ADVICE_SECONDS", 0.01)
-    handles.fault = lambda _: time.sleep(0.03)
-    shuffle = Shuffle(window_bytes=MIB, run_bytes=run_bytes)
-    ids(files[0], shuffle=shuffle, indexed=True, limits=Limits(buffer_bytes=8 * MIB, readers=1))
-    assert caplog.text.count("Shuffle(run_bytes=") == warnings
 
 
 def test_mounts_are_known_by_their_type_their_source_or_the_environment(tmp_path, monkeypatch):

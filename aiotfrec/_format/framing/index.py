@@ -1,5 +1,6 @@
 """The block table of one file, and its stored form. docs/shuffling.md gives the format."""
 
+import hashlib
 import struct
 from dataclasses import dataclass, field, replace
 
@@ -28,8 +29,6 @@ def sample_ranges(size: int) -> list[tuple[int, int]]:
 
 
 def sample_digest(pieces: list[bytes]) -> bytes:
-    import hashlib
-
     return hashlib.blake2b(b"".join(pieces), digest_size=DIGEST_BYTES).digest()
 
 
@@ -41,7 +40,7 @@ class FileIndex:
     offsets: NDArray[np.int64]
     counts: NDArray[np.int64]
     end: int  # the size after inflating
-    sample: bytes | None = None  # the digest by which it knows its file
+    sample: bytes = b""  # the digest by which it knows its file
 
     @property
     def records(self) -> int:
@@ -66,24 +65,24 @@ def indexed_size(header: bytes) -> int | None:
     return _HEADER.unpack(header)[3] if len(header) == _HEADER.size else None
 
 
-def parse_index(data: bytes, size: int, sample: bytes | None) -> FileIndex | None:
-    """Return None if the index is broken, of an unknown version, or not for this size and sample (if any)."""
+def parse_index(data: bytes, size: int, key: bytes | None, sample: bytes | None = None) -> FileIndex | None:
+    """Return None if the index is broken, of an unknown version, or not for this size and key (if any).
+
+    A sidecar's key is its file's sample. Where it is something else, give the `sample`.
+    """
     if len(data) < _HEADER.size + 4 or crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
         return None
-    magic, version, compression, its_size, end, its_sample, blocks = _HEADER.unpack_from(data)
-    if (magic, version, its_size, its_sample) != (SIDECAR_MAGIC, VERSION, size, sample or its_sample):
+    magic, version, compression, its_size, end, its_key, blocks = _HEADER.unpack_from(data)
+    if (magic, version, its_size, its_key) != (SIDECAR_MAGIC, VERSION, size, key or its_key):
         return None
     if compression >= len(_COMPRESSIONS) or len(data) != _HEADER.size + 12 * blocks + 4:
         return None
     offsets = np.frombuffer(data, "<i8", blocks, _HEADER.size).astype(np.int64)
     counts = np.frombuffer(data, "<u4", blocks, _HEADER.size + 8 * blocks).astype(np.int64)
-    if (
-        (np.diff(offsets, append=end) <= 0).any()
-        or (counts == 0).any()
-        or (offsets[0] if blocks else end) != 0
-    ):
+    in_order = (offsets.item(0) == 0 and offsets.item(-1) < end) if blocks else end == 0
+    if not in_order or np.count_nonzero(counts) < blocks or np.count_nonzero(offsets[1:] <= offsets[:-1]):
         return None
-    return FileIndex(_COMPRESSIONS[compression], offsets, counts, end, its_sample)
+    return FileIndex(_COMPRESSIONS[compression], offsets, counts, end, its_key if sample is None else sample)
 
 
 @dataclass(slots=True)

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias, cast
 
-import numpy as np
-
 from ..._errors import logger
 from ..._format.framing.records import HOLE, RecordRefs
-from ..._io.blocks import BlockRecords, open_blocks
+from ..._io.blocks import BlockRecords, in_file_order, open_blocks
 from ..._io.context import IOContext
 from ..._io.memory import expected_footprint, footprint
 from ..._io.ranges import FileRange, read_chunks
@@ -30,7 +28,6 @@ from ..positions import RangeRecords
 from .ordering import RangeSender, job_policy, look_ahead, send, shuffled_window, window_item
 
 _MANY_BLOCKS = 256
-_ADVICE_SECONDS = 5.0  # of the caller's waiting
 _UNSHUFFLED_BYTES = 1 << 20  # In file order, blocks are sent on in groups of this size.
 
 
@@ -40,6 +37,8 @@ class _Block(NamedTuple):
     read: BlockRead
     reader: RecordReader
     window: Window
+    place: int  # among the window's blocks, which may be read in another order
+    is_last: bool  # of those to be read
 
 
 class _LegShare(NamedTuple):
@@ -151,35 +150,44 @@ class _BlockSource:
 
     async def by_readers(self) -> bool:
         io, table, shuffle = self._io, self._table, self._plan.shuffle
-        width = 1  # Runs of a single block are read one after another.
-        if shuffle and shuffle.run_bytes:
-            width = max(min(shuffle.interleave, len(table.run_starts(False, shuffle.run_bytes)) - 1), 1)
-        elif shuffle and not table.seekable.all():
-            width = min(shuffle.interleave, len(self._plan.files))
-        single_blocks = bool(
-            shuffle and not shuffle.run_bytes and (table.seekable & (np.diff(table.file_starts) > 1)).any()
-        )
+        # Only a handle on an object store's mount, and an inflater, must last from one window to the next.
+        by_windows = bool(table.seekable.all()) and not any(file.mount for file in self._plan.files)
+        width = 1
+        if shuffle and not by_windows and (shuffle.run_bytes or not table.seekable.all()):
+            runs = (
+                len(table.run_starts(False, shuffle.run_bytes)) - 1
+                if shuffle.run_bytes
+                else len(table.seekable)
+            )
+            width = max(min(shuffle.interleave, runs), 1)
         with RecordReaders(io, width, compact=shuffle is not None) as readers:
-            for step in look_ahead(self._opened(readers), io, width, lambda step: isinstance(step, EpochEnd)):
+            for step in look_ahead(
+                self._opened(readers, by_windows), io, width, lambda step: isinstance(step, EpochEnd)
+            ):
                 if not isinstance(step, _Block):
                     await self._turn_epoch(cast(_Share | EpochEnd, self._planned.popleft()))
                     continue
                 await self._sender.add(step)
                 self._policy.note_read(step.read.end - step.read.offset)
-                single_blocks = single_blocks and not _advise_run_bytes(io)
-                if step.read is step.window.reads[-1]:
+                if step.is_last:
                     self._planned.popleft()
                     if self._ranges.ready:
                         return True
         return False
 
-    def _opened(self, readers: RecordReaders) -> Iterator[_Share | _Block | EpochEnd]:
+    def _opened(self, readers: RecordReaders, by_windows: bool) -> Iterator[_Share | _Block | EpochEnd]:
         """Open the blocks of the steps to come. Those stay in `_planned` until they have been taken."""
         reader_for = open_blocks(readers, self._plan.files, self._plan.source.files.skip)
         waiting = deque(self._planned)
         while step := waiting.popleft() if waiting else self._plan_another():
             if isinstance(step, Window):
-                yield from (_Block(read, reader_for(read), step) for read in step.reads)
+                places, reads = (
+                    in_file_order(step.reads)
+                    if by_windows and step.seed is not None
+                    else (range(len(step.reads)), step.reads)
+                )
+                for place, read in zip(places, reads, strict=True):
+                    yield _Block(read, reader_for(read), step, place, read is reads[-1])
             else:
                 yield step
 
@@ -258,19 +266,6 @@ def _after_ranges(share: _Share, records: RangeRecords, rows: int) -> RecordPosi
     return share.position_at(records.ranges[0].place + rows)
 
 
-def _advise_run_bytes(io: IOContext) -> bool:
-    """If reading single blocks keeps the caller waiting, say what to set, and return True."""
-    if io.storage.fast or io.metrics.waits["deliver"].seconds < _ADVICE_SECONDS:
-        return False
-    if io.metrics.bottleneck() != "storage":
-        return False
-    logger.warning(
-        "this shuffle reads single blocks of 256 KiB, which is slow on this storage; "
-        "Shuffle(run_bytes=64 << 20) reads 64 MiB in a row, but gives another order"
-    )
-    return True
-
-
 class _EpochSender:
     """Collects one epoch's blocks into windows or groups, and sends each on with its position."""
 
@@ -280,18 +275,17 @@ class _EpochSender:
         self._blocks, self._lease = BlockRecords(), Lease(io.memory.records, 0)
 
     async def add(self, block: _Block) -> None:
-        read, reader, window = block
+        read, reader, window, place, is_last = block
         await self._lease.room()
-        before = len(self._blocks.pieces)
         try:
-            await self._blocks.add(read, reader)
+            pieces = await self._blocks.add(read, reader, place)
         except Exception:
             if window.seed is None:  # The batches before the trouble are good.
                 await self._send(window)
             raise
-        self._lease.grow(sum(map(footprint, self._blocks.pieces[before:])))
+        self._lease.grow(sum(map(footprint, pieces)))
         enough = min(_UNSHUFFLED_BYTES, self._io.memory.records.limit // 4)
-        if read is window.reads[-1] or (window.seed is None and self._blocks.size >= enough):
+        if is_last or (window.seed is None and self._blocks.size >= enough):
             await self._send(window)
 
     async def add_holes(self) -> None:
@@ -306,8 +300,9 @@ class _EpochSender:
         window = Window([read._replace(run=run, run_end=read.end) for run, read in enumerate(reads)])
         with RecordReaders(self._io) as readers:
             reader_for = open_blocks(readers, plan.files, plan.source.files.skip)
-            for block in [_Block(read, reader_for(read), window) for read in window.reads]:
-                await self.add(block)
+            opened = [(read, reader_for(read)) for read in window.reads]
+            for place, (read, reader) in enumerate(opened):
+                await self.add(_Block(read, reader, window, place, read is window.reads[-1]))
 
     async def _send(self, window: Window) -> None:
         blocks, lease = self._blocks, self._lease
@@ -316,17 +311,15 @@ class _EpochSender:
 
     async def send(self, window: Window, blocks: BlockRecords, lease: Lease, roomy: bool = False) -> None:
         io, epoch = self._io, self._share.epoch
-        keep, record_bytes = blocks.keep(), blocks.size / (blocks.count or 1)
+        (pieces, files, keep), record_bytes = blocks.laid_out(), blocks.size / (blocks.count or 1)
         if window.seed is None or window.rows is None:
-            refs = RecordRefs.of(blocks.pieces) if keep is None else RecordRefs.of(blocks.pieces)[keep]
-            records = RecordBatch(epoch, refs, blocks.files, record_bytes, self._advance(refs), lease)
+            refs = RecordRefs.of(pieces) if keep is None else RecordRefs.of(pieces)[keep]
+            records = RecordBatch(epoch, refs, files, record_bytes, self._advance(refs), lease)
         else:
             wanted = slice(window.rows.start, window.rows.stop)
-            refs = await shuffled_window(io, blocks.pieces, keep, window.seed, wanted)
+            refs = await shuffled_window(io, pieces, keep, window.seed, wanted)
             first = self.row == self._share.start
-            records = RecordBatch(
-                epoch, refs, blocks.files, record_bytes, self._advance(refs), lease, True, roomy
-            )
+            records = RecordBatch(epoch, refs, files, record_bytes, self._advance(refs), lease, True, roomy)
             records = window_item(io, records, first)
         if refs.holes:
             io.metrics.skipped += int((refs.refs == HOLE).sum())

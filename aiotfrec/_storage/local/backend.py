@@ -54,6 +54,10 @@ class LocalBackend(Backend):
         if file not in self._descriptors and (descriptor := self._descriptor(file)):
             self._threads.post(descriptor.open)
 
+    def stamp(self, file: File) -> str:
+        """A copy can keep the modification time, but not the ctime. An object store has none."""
+        return file.version if file.mount else f"{file.version} {file.identity[1]}"
+
     def forget(self, file: File) -> None:
         if descriptor := self._descriptors.pop(file, None):
             self._threads.post(descriptor.close)  # On a mount, even closing can block.
@@ -94,4 +98,5 @@ class LocalBackend(Backend):
             is_folder,
             identity,
             mount=self._object_stores.get(status.st_dev),
+            device=status.st_dev,
         )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ..._options import Limits
 from ..._tasks.threads import DaemonPool
+from ..failures import secrets_in
 from ..files import Entry, File, Page
 from ..urls import child_url, scheme_of, split_url
 from .base import Identity, RemoteBackend, check_version, validators
@@ -35,7 +36,14 @@ class FsspecBackend(RemoteBackend):
         # In a chain, an archive has one file position, and a cache shows files that it is still filling.
         # The threads need a lock too, since a call that has timed out goes on.
         if "::" in url or scheme_of(url).serial:
-            self.turn, self._lock = asyncio.Lock(), threading.Lock()
+            self.turn, self._lock, self.may_hedge = asyncio.Lock(), threading.Lock(), False
+        secrets = secrets_in(options)  # Which of the other options name the server is up to the file system.
+        plain = [item for item in self._options.items() if isinstance(item[1], str | int)]
+        self.endpoint = repr(sorted(item for item in plain if item[1] not in secrets))
+
+    def stamp(self, file: File) -> str:
+        """The times in an archive are often made up, and a chain's cache may have another version."""
+        return "" if "::" in file.address or scheme_of(file.address).serial else file.version
 
     async def list_page(self, folder: str, prefix: str, token: str | None) -> Page:
         def entries(fs: Any, path: str) -> list[Entry]:

@@ -22,6 +22,7 @@ class AzureBackend(ObjectStore):
         if fs.credential is not None and self._options.get("credential") is None:
             self._closing.push_async_callback(fs.credential.close)
         self._closing.push_async_callback(fs.service_client.close)
+        self.endpoint = fs.service_client.url.partition("?")[0]
         return fs.service_client
 
     async def _blob(self, key: Key) -> Any:

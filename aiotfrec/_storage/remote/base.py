@@ -44,6 +44,7 @@ class RemoteBackend(Backend):
     """The base of the back ends for URLs. It answers one request after another; `Storage` overlaps them."""
 
     per_host = False  # whether a client is tied to one host or archive
+    may_hedge = True
     turn: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:

@@ -21,6 +21,7 @@ class GCSBackend(ObjectStore, WebBackend):
     async def _connect(self) -> Any:
         # Looking for a login can wait for a server.
         self._fs = await self._threads.submit(lambda: self._own_filesystem(version_aware=True))
+        self.endpoint = self._fs.base
         return await self._new_session(self._fs.session_kwargs)
 
     @contextlib.asynccontextmanager

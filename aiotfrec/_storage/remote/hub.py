@@ -45,6 +45,7 @@ class HubBackend(ObjectStore, WebBackend):
 
         self._fs = self._own_filesystem(asynchronous=False)
         self._login = await self._threads.submit(lambda: build_hf_headers(token=self._fs.token))
+        self.endpoint = self._fs.endpoint
         return await self._new_session()
 
     async def _api(self, url: str, form: dict[str, str] | None = None) -> tuple[Any, str | None]:

@@ -20,6 +20,7 @@ class S3Backend(ObjectStore):
         self._fs = self._own_filesystem(config_kwargs=config, version_aware=True, cache_regions=False)
         client = await self._fs.set_session()
         self._closing.push_async_callback(client.close)
+        self.endpoint = client.meta.endpoint_url
         if self._options.get("session") is None:  # We use no dates, and parsing them is most of a listing.
             self._fs.session.get_component("response_parser_factory").set_parser_defaults(
                 timestamp_parser=str
