@@ -1,4 +1,4 @@
-"""An indexed shuffle, the cache and stalled reads on s3://, and a start among many files on the slow mount."""
+"""An indexed shuffle, the cache and stalled reads on s3://, and a start among many files on a mount."""
 
 import itertools
 import os

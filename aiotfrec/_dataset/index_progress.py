@@ -20,7 +20,7 @@ async def report_progress(io: IOContext, files: Sequence[File], finished: Contai
     await asyncio.sleep(_FIRST_SECONDS)
     while True:
         left = [file.size for file in files if file not in finished]
-        # Finished files miss the progress inside a large one, and the bytes read miss hops and other processes.
+        # Finished files miss the progress inside a large one. The bytes read miss hops, and other processes.
         done = min(max(total - sum(left), metrics.bytes + metrics.cached_bytes - before), total)
         seconds = (time.monotonic() - began) * (total - done) / (done or 1)
         logger.warning(

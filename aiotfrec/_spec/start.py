@@ -32,8 +32,8 @@ def with_saved_sizes(shuffle: Shuffle | None, saved: State | RowState | None) ->
         return shuffle
     run_bytes = shuffle.run_bytes or theirs.get("run_bytes")
     sources = saved.position.values() if isinstance(saved, RowState) else [saved]
-    chosen = {source.order.get("run_bytes") for source in sources if source.order["indexed"]}
-    if run_bytes and (others := chosen - {run_bytes, None, AUTO}):
+    chosen = {source.order.get("run_bytes", 0) for source in sources if source.order["indexed"]}
+    if run_bytes and (others := chosen - {run_bytes, 0, AUTO}):
         raise ValueError(
             f"the state is for run_bytes={min(others)}, but the stream has {run_bytes}; leave it out"
         )

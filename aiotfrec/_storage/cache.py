@@ -22,7 +22,7 @@ _Found: TypeAlias = tuple[Buffer | None, range]  # what the cache has of a read,
 class ReadCache:
     """Serves what it has of each read, and fetches and stores the rest. A failing disk costs only time.
 
-    Only a reader that checks the records' checksums may use it, and must read again with `bypass` if one fails.
+    It is only for readers that check the records' checksums, and read again with `bypass` if one fails.
     """
 
     def __init__(
@@ -104,7 +104,8 @@ class ReadCache:
         return found
 
     def _store(self, reads: list[tuple[Request, Buffer]], replace: bool) -> bool:
-        return all([self.folder.store(file, offset, got.data, replace) for (file, offset, _), got in reads])
+        fitted = [self.folder.store(file, offset, got.data, replace) for (file, offset, _), got in reads]
+        return all(fitted)
 
     async def _try(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return None if the disk fails. One that hangs is not asked again."""

@@ -36,7 +36,7 @@ class File:
 
     @property
     def stamp(self) -> str:
-        """What the listing says that stays the same only while the content does. Empty if there is no such."""
+        """What the listing says that stays the same only while the content does. It may be empty."""
         return self.backend.stamp(self)
 
     @property
