@@ -1,4 +1,4 @@
-"""Ranges of plain files on a fast disk, which a job reads for itself.
+"""Ranges of plain files on a fast disk, or in the `Cache`, which a job reads for itself.
 
 A job takes only the ordinary case, and gives the rest back. `RecordReader` then reads that again, so errors,
 retries, timeouts and `skip` have one place.
@@ -16,6 +16,8 @@ from .._format.framing.records import Chunk
 from .._listing.names import compression_of_suffix
 from .._native import backend, kernels
 from .._options import MIB
+from .._storage import pieces
+from .._storage.cache import ReadCache
 from .._storage.files import File
 from .context import IOContext
 
@@ -48,8 +50,11 @@ class JobPolicy:
 
     def __init__(self, io: IOContext, files: Sequence[File], allowed: bool) -> None:
         self._storage = io.storage
-        self.allowed = allowed and backend == "native" and all(map(_may_be_plain_on_a_disk, files))
-        self.allowed &= not (io.storage.cache and any(map(io.storage.cache.takes, files)))
+        self._cache = _cache_of(io, files[0]) if files else None
+        self.allowed = allowed and backend == "native"
+        self.allowed &= all(
+            _may_suit(file, cache := _cache_of(io, file)) and cache is self._cache for file in files
+        )
         self.record_bytes = 0.0  # of the latest records
         self.growth = 1.0  # the bytes that they took when decoded, for each of theirs
         self.array_bytes = 0.0  # of one of their rows, without the content of bytes values
@@ -57,7 +62,8 @@ class JobPolicy:
 
     @property
     def ready(self) -> bool:
-        return self.allowed and self._left_bytes <= 0 and self._storage.fast
+        is_near = self._cache.is_serving if self._cache else self._storage.fast
+        return self.allowed and self._left_bytes <= 0 and is_near
 
     def note_taken(self, size: int, records: int) -> None:
         self.record_bytes = size / records if records else self.record_bytes
@@ -72,9 +78,19 @@ class JobPolicy:
         self.allowed &= compression in ("none", "auto")
 
 
-def _may_be_plain_on_a_disk(file: File) -> bool:
+def _cache_of(io: IOContext, file: File) -> ReadCache | None:
+    return cache if (cache := io.storage.cache) and cache.takes(file) else None
+
+
+def _may_suit(file: File, cache: ReadCache | None) -> bool:
     compression = compression_of_suffix(file.path) if file.compression == "auto" else file.compression
-    return file.backend.local and not file.mount and compression == "none"
+    return compression == "none" and bool(cache or (file.backend.local and not file.mount))
+
+
+def _for_job(io: IOContext, file: File) -> tuple[bytes, int, int, int, int, int]:
+    if cache := _cache_of(io, file):
+        return os.fsencode(cache.folder.prefix(file)), file.size, 0, 0, 0, pieces.STRETCH_BYTES
+    return os.fsencode(file.location), file.size, int(file.version), file.identity[0], file.identity[1], 0
 
 
 def read_job(
@@ -85,7 +101,7 @@ def read_job(
     return kernels.read_job(
         io.memory.heap,
         decoding,
-        tuple((os.fsencode(f.location), f.size, int(f.version), f.identity[0], f.identity[1]) for f in files),
+        tuple([_for_job(io, file) for file in files]),
         tuple(
             (files[file], start, stop, record is None, count)
             for file, start, stop, record, count, _ in ranges
@@ -95,10 +111,14 @@ def read_job(
     )
 
 
-def reading_of(io: IOContext, job: "kernels.Job") -> Reading:
+def reading_of(io: IOContext, job: "kernels.Job", first: File) -> Reading:
     """Take the outcome of a finished job's reads, and count them."""
     taken, whole, refs, data, seconds = job.reading()
-    io.storage.note_read(sum([end - offset for offset, end, _, _ in taken]), len(taken), seconds)
+    size = sum([end - offset for offset, end, _, _ in taken])
+    if _cache_of(io, first):
+        io.metrics.cached_bytes += size
+    else:
+        io.storage.note_read(size, len(taken), seconds)
     return Reading(taken, whole, np.frombuffer(refs, np.int64), data)
 
 
@@ -114,7 +134,7 @@ async def read_chunks(io: IOContext, ranges: Sequence[FileRange], most_bytes: in
     with io.metrics.waits["read"]:
         if not await io.jobs.submit(jobs, urgent=False):
             return None
-    readings = [reading_of(io, job) for job in jobs]
+    readings = [reading_of(io, job, ranges[0].file) for job in jobs]
     if any(job.outcome()[0] != Ending.DONE for job in jobs):
         return None
     chunks = []

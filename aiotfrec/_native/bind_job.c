@@ -221,11 +221,11 @@ static bool parse_ranges(Job *self, PyObject *files, PyObject *ranges) {
     self->reader.ranges = PyMem_Calloc(count + 1, sizeof *self->reader.ranges), self->reader.range_count = count;
     if (!self->files || !self->reader.ranges) return PyErr_NoMemory(), false;
     for (size_t i = 0; i < file_count; i++) {
-        unsigned long long size, modified, inode, changed;
+        unsigned long long size, modified, inode, changed, stretch_bytes;
         const char *path;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(files, (Py_ssize_t)i), "yKKKK", &path, &size, &modified, &inode, &changed))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(files, (Py_ssize_t)i), "yKKKKK", &path, &size, &modified, &inode, &changed, &stretch_bytes))
             return false;
-        self->files[i] = (tfr_file){path, size, modified, inode, changed};
+        self->files[i] = (tfr_file){path, size, modified, inode, changed, stretch_bytes};
     }
     for (size_t r = 0; r < count; r++) {
         unsigned long long file, start, stop, records;

@@ -87,7 +87,7 @@ def decode_job(
 def read_job(
     heap: Heap | None,
     decoding: _Decoding | None,
-    files: tuple[tuple[bytes, int, int, int, int], ...],
+    files: tuple[tuple[bytes, int, int, int, int, int], ...],
     ranges: tuple[tuple[int, int, int, bool, int], ...],
     max_record_bytes: int,
     skim: bool,
@@ -95,7 +95,8 @@ def read_job(
 ) -> Job:
     """Read and verify ranges, and decode them if told how. See ranges.h.
 
-    A file is (path, size, mtime_ns, inode, ctime_ns). A range is (file, start, stop, guess, count or -1).
+    A file is (path, size, mtime_ns, inode, ctime_ns, stretch_bytes).
+    A range is (file, start, stop, guess, count or -1).
     """
 
 class Workers:

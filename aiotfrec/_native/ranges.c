@@ -2,8 +2,12 @@
 #define _FILE_OFFSET_BITS 64
 #include "ranges.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -42,23 +46,72 @@ static bool end_call(tfr_reader *self, double began, ssize_t bytes) {
 static void close_file(tfr_reader *self) {
     if (!self->open_file) return;
     double began = begin_call(self);
-    close(self->fd), self->open_file = NULL;
+    if (self->fd >= 0) close(self->fd);
+    self->open_file = NULL;
     end_call(self, began, 0);
 }
 
 static bool open_file(tfr_reader *self, const tfr_file *file) {
     if (self->open_file == file) return true;
     close_file(self);
+    if (file->stretch_bytes) return self->open_file = file, self->fd = -1, self->piece_stop = 0, true;
     double began = begin_call(self);
     self->fd = open(file->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC); /* A pipe in the file's place must not block. */
     self->open_file = self->fd < 0 ? NULL : file;
     return end_call(self, began, self->fd < 0 ? -1 : HEAD_BYTES); /* Tiny files cost more than their size. */
 }
 
+/* Have the piece open that holds an offset of the open file. */
+static bool open_piece(tfr_reader *self, uint64_t offset) {
+    if (self->piece_start <= offset && offset < self->piece_stop) return true;
+    if (self->fd >= 0) close(self->fd);
+    self->fd = -1, self->piece_stop = 0;
+    char path[PATH_MAX], *end;
+    unsigned long long stretch = offset / self->open_file->stretch_bytes;
+    DIR *folder = snprintf(path, sizeof path, "%s%llu", self->open_file->path, stretch) < (int)sizeof path ? opendir(path) : NULL;
+    for (struct dirent *entry; folder && self->fd < 0 && (entry = readdir(folder));) {
+        uint64_t start = strtoull(entry->d_name, &end, 10), size = *end == '-' ? strtoull(end + 1, &end, 10) : 0;
+        if (*end || start > offset || offset - start >= size) continue;
+        self->fd = openat(dirfd(folder), entry->d_name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        if (self->fd >= 0) self->piece_start = start, self->piece_stop = start + size;
+    }
+    if (folder) closedir(folder);
+    return self->fd >= 0;
+}
+
+static ssize_t read_fd(int fd, const struct iovec *parts, int count, uint64_t offset, bool cached_only) {
+#ifdef RWF_NOWAIT
+    if (cached_only) return preadv2(fd, parts, count, (off_t)offset, RWF_NOWAIT);
+#endif
+    return cached_only ? 0 : preadv(fd, parts, count, (off_t)offset);
+}
+
+static ssize_t read_pieces(tfr_reader *self, const struct iovec *parts, int count, uint64_t offset, bool cached_only) {
+    uint64_t at = offset;
+    for (int i = 0; i < count; i++)
+        for (struct iovec left = parts[i]; left.iov_len;) {
+            if (!open_piece(self, at)) return (ssize_t)(at - offset);
+            struct iovec part = {left.iov_base, least(left.iov_len, self->piece_stop - at)};
+            ssize_t got = read_fd(self->fd, &part, 1, at - self->piece_start, cached_only);
+            if (got <= 0) return (ssize_t)(at - offset);
+            at += (uint64_t)got, left = (struct iovec){(char *)left.iov_base + got, left.iov_len - (size_t)got};
+        }
+    return (ssize_t)(at - offset);
+}
+
+/* Read from the open file; if `cached_only`, what the page cache has. Returns the bytes, or 0 to give up. */
+static size_t read_at(tfr_reader *self, const struct iovec *parts, int count, uint64_t offset, bool cached_only) {
+    double began = begin_call(self);
+    ssize_t got = self->open_file->stretch_bytes ? read_pieces(self, parts, count, offset, cached_only)
+                                                 : read_fd(self->fd, parts, count, offset, cached_only);
+    return end_call(self, began, got) ? (size_t)got : 0;
+}
+
 static uint64_t nanoseconds(struct timespec time) { return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec; }
 
 static bool is_unchanged(tfr_reader *self) {
     const tfr_file *file = self->open_file;
+    if (file->stretch_bytes) return true;
     struct stat status;
     double began = begin_call(self);
     int failed = fstat(self->fd, &status);
@@ -68,25 +121,12 @@ static bool is_unchanged(tfr_reader *self) {
            (status.st_ino == file->inode || nanoseconds(status.st_ctim) == file->changed);
 }
 
-/* Return the bytes that the page cache has of a range. */
-static size_t read_cached(tfr_reader *self, const struct iovec *parts, int count, uint64_t offset) {
-#ifdef RWF_NOWAIT
-    double began = begin_call(self);
-    ssize_t got = preadv2(self->fd, parts, count, (off_t)offset, RWF_NOWAIT);
-    return end_call(self, began, got) ? (size_t)got : 0;
-#else
-    return (void)self, (void)parts, (void)count, (void)offset, 0;
-#endif
-}
-
 /* Add to the buffer's first `used` bytes: `size` from the page cache, or else up to `most`. Returns how many, or 0. */
 static size_t read_more(tfr_reader *self, size_t used, uint64_t offset, size_t size, size_t most) {
     if (!size || !tfr_block_reserve(self->heap, &self->buffer, used, used + size, 1)) return 0;
-    size_t cached = read_cached(self, &(struct iovec){self->buffer.data + used, size}, 1, offset);
+    size_t cached = read_at(self, &(struct iovec){self->buffer.data + used, size}, 1, offset, true);
     if (cached || !tfr_block_reserve(self->heap, &self->buffer, used, used + (most = most > size ? most : size), 1)) return cached;
-    double began = begin_call(self);
-    ssize_t got = pread(self->fd, self->buffer.data + used, most, (off_t)offset);
-    return end_call(self, began, got) ? (size_t)got : 0;
+    return read_at(self, &(struct iovec){self->buffer.data + used, most}, 1, offset, false);
 }
 
 /* Open a range's file, and set where it begins. */
@@ -175,9 +215,7 @@ static tfr_outcome walk_skimmed(tfr_reader *self, tfr_range *range, size_t *next
         if (!tfr_block_reserve(self->heap, &self->buffer, 0, size, 2)) return TFR_NO_MEMORY;
         uint8_t *frame = self->buffer.data;
         struct iovec parts[] = {{frame, record->hole_start}, {record->place, record->hole_size}, {frame + after, size - after}};
-        double began = begin_call(self);
-        ssize_t got = preadv(self->fd, parts, 3, (off_t)record->offset);
-        if (!end_call(self, began, got) || (size_t)got != size || record->offset != range->end) return TFR_UNUSUAL;
+        if (read_at(self, parts, 3, record->offset, false) != size || record->offset != range->end) return TFR_UNUSUAL;
         uint32_t crc = tfr_crc32c(0, frame + TFR_HEADER_BYTES, record->hole_start - TFR_HEADER_BYTES);
         if (record->hole_size) crc = tfr_crc32c(crc, record->place, record->hole_size);
         crc = tfr_crc32c(crc, frame + after, size - after - 4);
@@ -194,7 +232,7 @@ static tfr_outcome walk_skimmed(tfr_reader *self, tfr_range *range, size_t *next
 /* Look at the record at range->end, which is not verified yet. False if the page cache lacks it. */
 static bool skim_record(tfr_reader *self, const tfr_range *range, tfr_skimmed *record) {
     uint8_t head[HEAD_BYTES];
-    size_t got = read_cached(self, &(struct iovec){head, sizeof head}, 1, range->end);
+    size_t got = read_at(self, &(struct iovec){head, sizeof head}, 1, range->end, true);
     *record = (tfr_skimmed){(size_t)(range - self->ranges), range->end, TFR_UNKNOWN, TFR_HEADER_BYTES, 0, NULL};
     if (got < TFR_HEADER_BYTES) return false;
     if (!tfr_header_is_valid(head) || tfr_load64(head) > self->max_record_bytes) return true;

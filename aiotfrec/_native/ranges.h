@@ -15,10 +15,14 @@
 
 #define TFR_UNKNOWN UINT64_MAX
 
-/* A file as it was listed. The times are in nanoseconds, modulo 2^64. */
+/* A file as it was listed. The times are in nanoseconds, modulo 2^64.
+ *
+ * With `stretch_bytes` it is read from a cache, whose pieces never change: the bytes at an offset are in a file
+ * "OFFSET-SIZE" of the folder that is named by `path` and then offset / stretch_bytes. See _storage/pieces.py. */
 typedef struct {
     const char *path;
     uint64_t size, modified, inode, changed;
+    uint64_t stretch_bytes;
 } tfr_file;
 
 /* The records whose headers start in [start, stop), which is under 2^31 bytes. */
@@ -64,7 +68,8 @@ typedef struct {
     tfr_outcome skim_outcome;
     uint64_t total_bytes, done_bytes;
     const tfr_file *open_file;
-    int fd;
+    int fd;                           /* of that file or of one of its pieces, or -1 */
+    uint64_t piece_start, piece_stop; /* what the open piece has of its file */
 } tfr_reader;
 
 /* Set the first six fields, and zero the others. This is optional, and only for a table with bytes values: it walks

@@ -32,13 +32,18 @@ class ReadCache:
         self._counters, self._threads = counters, threads
         self.folder = PieceFolder(cache)
         self._device: int | None = None  # of the folder; None while that cannot be used
-        self._stores, self._has_warned = True, False
-        self.is_serving = False  # whether it had all of the latest reads
+        self._stores, self._hangs, self._has_warned = True, False, False
+        self._streak_bytes = 0  # served since the last read that it lacked
         self._in_flight: dict[str, list[tuple[range, asyncio.Event]]] = defaultdict(list)  # by address
 
     async def open(self) -> None:
         if self._device is None:
             self._device = await self._try(self.folder.open)
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it has had all that was asked for a while."""
+        return self._streak_bytes >= self._limits.buffer_bytes // 4
 
     def takes(self, file: File) -> bool:
         return self._device not in (None, file.device) and bool(file.stamp)
@@ -79,7 +84,7 @@ class ReadCache:
         gaps = [
             (file, gap.start, len(gap)) for (file, *_), (_, gap) in zip(requests, found, strict=True) if gap
         ]
-        self.is_serving = not gaps
+        self._streak_bytes = 0 if gaps else self._streak_bytes + sum(size for _, _, size in requests)
         fetched = await fetch(gaps, bypass) if gaps else []
         await self.keep(
             [(gap, got) for gap, got in zip(gaps, fetched, strict=True) if isinstance(got, Buffer)], bypass
@@ -109,12 +114,13 @@ class ReadCache:
 
     async def _try(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return None if the disk fails. One that hangs is not asked again."""
+        if self._hangs:
+            return None
         try:
             async with asyncio.timeout(self._limits.read_timeout):
                 return await on_thread(self._threads, function, *args)
         except OSError as error:
-            if isinstance(error, TimeoutError):
-                self._device = None
+            self._hangs |= isinstance(error, TimeoutError)
             if not self._has_warned:
                 self._has_warned = True
                 cause = error.strerror or "no answer within Limits.read_timeout"

@@ -105,8 +105,9 @@ def test_a_workers_error_has_file_and_record(files):
 def test_a_streams_state_from_a_later_first_epoch_is_not_an_empty_pass(files):
     with aiotfrec.stream(files, ID, batch_size=5, shuffle=True, indexed=True, first_epoch=5) as source:
         next(source)
-    with pytest.raises(ValueError, match="first_epoch"):
-        listed(dataset_of(files, state=source.state_dict()))
+    assert len(listed(dataset_of(files, state=source.state_dict()))) == 20
+    with pytest.raises(ValueError, match="first_epoch"):  # as an older release saved it
+        listed(dataset_of(files, state=source.state_dict() | {"first_epoch": None}))
     assert len(listed(dataset_of(files, state=source.state_dict(), first_epoch=5))) == 20
 
 

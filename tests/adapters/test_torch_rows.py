@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import pickle
 import traceback
 from functools import partial
@@ -117,14 +116,10 @@ def test_padded_ranks_with_workers_give_each_row_once(files, kept):
     assert sorted(seen) == ([10, 20, 21] if kept else ROWS)
 
 
-@pytest.mark.parametrize(("steps", "warns"), [(23, True), (24, False)])
-def test_a_worker_whose_steps_leave_rows_out_warns(files, tmp_path, steps, warns):
-    def log_to_file(_):
-        logging.getLogger("aiotfrec").addHandler(logging.FileHandler(log))
-
-    log, dataset = tmp_path / "log", rows_of(files, steps=steps, pad_remainder=True, shuffle=False)
-    seen = flat(listed(loader_of(dataset, 2, worker_init_fn=log_to_file)))
-    assert ("pass more steps" in log.read_text()) == (sorted(seen) != ROWS) == warns
+def test_a_worker_whose_steps_leave_rows_out_raises(files):
+    few, enough = (rows_of(files, steps=steps, pad_remainder=True, shuffle=False) for steps in (23, 24))
+    assert_refused(loader_of(few, 2), "pass more steps")
+    assert sorted(flat(listed(loader_of(enough, 2)))) == ROWS
 
 
 def test_only_ranks_call_for_the_rule_on_unequal_counts(files, monkeypatch):
@@ -200,7 +195,6 @@ def test_states_that_do_not_fit_name_the_cure(files):
     for dataset, workers, cure in [
         (make(3, state=states[0]), 0, "pass the states of all ranks"),
         (make(state=states[0]), 2, "pass the states of all ranks, as a list, or use num_workers=0"),
-        (make(indexed=False, state=begun(make, 2, 1, indexed=False)[1]), 2, "resume with num_workers=0"),
         (make(state=states[:1]), 0, "incomplete"),
         (make(3, state=[states[0], later[1]]), 0, "different passes"),
     ]:

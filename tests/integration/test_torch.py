@@ -47,7 +47,7 @@ def test_ddp_killed_on_two_ranks_and_resumed_on_three(need, fashion, tmp_path):
         return torchrun(ranks, DRIVER, tmp_path, fashion, tmp_path, last_step)
 
     assert run(2, 230).returncode != 0
-    saved_step = torch.load(tmp_path / "checkpoint.pt")["loader"]["step"]
+    saved_step = torch.load(tmp_path / "checkpoint.pt")["dataset"]["step"]
     result = run(3, -1)
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"test accuracy: ([\d.]+)% of 10000", result.stdout)[1]) >= 80
@@ -107,13 +107,16 @@ def test_a_language_model_killed_on_three_ranks_and_resumed_on_two(need, tmp_pat
     )
     assert last < resumed < first - 1
 
-    # What it trained on, and what its last checkpoint has left of the first epoch, make up the corpora.
+    # What it trained on, and what its last checkpoint has left of 16 epochs, make up the corpora 16 times.
+    # They are so small that an open group spans several epochs.
     states = torch.load(tmp_path / "checkpoint.pt")["loader"]
-    for batch in make_loader(tmp_path, state=states):
+    for batch in make_loader(tmp_path, state=states, epochs=16):
         seen.update(segments_of(batch))
     corpora = aiotfrec.stream([tmp_path / "code", tmp_path / "prose"], batch_size=1000)
     texts = [text for batch in corpora for text in batch["text"]]
-    assert seen == Counter(text[at : at + LENGTH] for text in texts for at in range(0, len(text), LENGTH))
+    segments = [text[at : at + LENGTH] for text in texts for at in range(0, len(text), LENGTH)]
+    expected = Counter(segments * 16)
+    assert (sum((seen - expected).values()), sum((expected - seen).values())) == (0, 0)
 
 
 def test_the_language_model_keeps_packed_segments_apart(need):

@@ -15,6 +15,7 @@ from bucket import fetched, serving, urls_of
 import aiotfrec
 from aiotfrec import Cache, DataLossError, Limits, Mix, Shard, Shuffle, Source, stream
 from aiotfrec._cli import _run
+from aiotfrec._storage.pieces import PieceFolder
 
 import slowstore
 from support import ID, example, flat, flip, ids, make_files, offset_of, wait_until, write
@@ -153,6 +154,35 @@ def test_damaged_pieces_are_fetched_again(store, urls, folder, cache, harm, opti
     fetched(store)
     assert ids(urls, cache=folder, limits=SMALL, **options) == expected
     assert fetched(store) <= len(urls)
+
+
+@pytest.mark.skipif(aiotfrec.backend != "native", reason="only the native back end has jobs")
+@pytest.mark.parametrize("padding", [1000, 70_000])
+@pytest.mark.parametrize(
+    "options", [{}, {"indexed": True}, {"shuffle": SHUFFLE}, {"shuffle": SHUFFLE, "indexed": True}]
+)
+def test_jobs_read_the_pieces_and_give_back_what_is_missing_or_damaged(
+    tmp_path, folder, monkeypatch, options, padding
+):
+    monkeypatch.setattr("aiotfrec._storage.pieces.STRETCH_BYTES", 1_000_003)
+    paths, loads, load = make_files(tmp_path, [5_000_000 // padding] * 2, padding), [], PieceFolder.load
+    monkeypatch.setattr(PieceFolder, "load", lambda *call: loads.append(len(call[3])) or load(*call))
+    with serving(tmp_path) as store:
+
+        def read(**cached):
+            source = stream(urls_of(store, paths), epochs=4, limits=SMALL, **options, **cached)
+            return [(batch["id"].tolist(), list(batch["padding"])) for batch in source], source.stats()
+
+        expected, _ = read()
+        assert read(cache=folder)[0] == expected
+        loads.clear()
+        got, stats = read(cache=folder)
+        assert (got, stats.bytes) == (expected, 0)
+        assert sum(loads) < stats.cached_bytes / 2
+        chance = random.Random(0)
+        for harm, path in zip(HARMS.values(), chance.sample(pieces(folder), len(HARMS)), strict=True):
+            harm(path, chance)
+        assert read(cache=folder)[0] == expected
 
 
 def test_damage_in_storage_is_still_reported(files, urls, folder):

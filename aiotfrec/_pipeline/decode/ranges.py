@@ -43,7 +43,7 @@ class RangeTask:
         """Wait for the job. `end` is where the ranges before these have ended, which it could only guess."""
         io, ranges = self._pool.io, self._ranges
         with io.metrics.waits["read" if io.storage.latency > _SLOW_READ_SECONDS else "decode"]:
-            reading = reading_of(io, self._job) if await self._finished else None
+            reading = reading_of(io, self._job, ranges[0].file) if await self._finished else None
         if (first := ranges[0]).record is None:
             ranges = [first._replace(start=end[0], record=end[1]), *ranges[1:]]
             if end[0] >= first.stop:  # It lay inside one record, or in a file that has been read to its end.
