@@ -107,16 +107,15 @@ def test_a_language_model_killed_on_three_ranks_and_resumed_on_two(need, tmp_pat
     )
     assert last < resumed < first - 1
 
-    # What it trained on, and what its last checkpoint has left of 16 epochs, make up the corpora 16 times.
-    # They are so small that an open group spans several epochs.
+    # What it trained on, and what its last checkpoint has left of the first epoch, make up the corpora.
     states = torch.load(tmp_path / "checkpoint.pt")["loader"]
-    for batch in make_loader(tmp_path, state=states, epochs=16):
+    rest = make_loader(tmp_path, state=states)
+    rest.set_epoch(0)
+    for batch in rest:
         seen.update(segments_of(batch))
     corpora = aiotfrec.stream([tmp_path / "code", tmp_path / "prose"], batch_size=1000)
     texts = [text for batch in corpora for text in batch["text"]]
-    segments = [text[at : at + LENGTH] for text in texts for at in range(0, len(text), LENGTH)]
-    expected = Counter(segments * 16)
-    assert (sum((seen - expected).values()), sum((expected - seen).values())) == (0, 0)
+    assert seen == Counter(text[at : at + LENGTH] for text in texts for at in range(0, len(text), LENGTH))
 
 
 def test_the_language_model_keeps_packed_segments_apart(need):
