@@ -221,13 +221,27 @@ async def _numbered(storage: Storage, pattern: str, name: str, total: int) -> Fo
     forms += [
         (stem, usual) for usual in (".tfrecord", ".tfrecord.gz", ".tfrecord.zz", ".tfrecords", ".gz")
     ] * (not suffix)
+    denials: list[PermissionError] = []
+
+    async def look(paths: list[str]) -> list[File | None]:
+        """To a login that may not list, a store denies each name that is missing."""
+        try:
+            return await storage.stat(paths)
+        except PermissionError as error:
+            if len(paths) == 1:
+                denials.append(error)
+                return [None]
+        return [file for (file,) in await map_parallel(look, [[path] for path in paths], len(paths))]
+
     for number in sorted({0, total - 1} if total else ()):
-        probes = await storage.stat([names.shard_name(stem, number, total, suffix) for stem, suffix in forms])
+        probes = await look([names.shard_name(stem, number, total, suffix) for stem, suffix in forms])
         for (stem, suffix), probe in zip(forms, probes, strict=True):
             if probe:
                 return await _whole_set(
                     storage, pattern, partial(names.shard_name, stem, total=total, suffix=suffix), total
                 )
+    if denials:
+        raise min(denials, key=lambda error: len(error.filename))
     raise _not_found(f"No shard such as {public(names.shard_name(name, 0, total, ''))} exists", pattern)
 
 

@@ -31,18 +31,27 @@ _TRANSIENT_TYPES = {
         "ResponseParserError",
     ),
     *("ServiceRequestError", "ServiceResponseError", "TransportError", "JSONDecodeError"),
+    *("CredentialRetrievalError", "MetadataRetrievalError"),
 }
-# S3 sends these with status 400.
-_TRANSIENT_CODES = {"RequestTimeout", "RequestTimeoutException", "Throttling", "ThrottlingException"}
+# AWS sends these with status 400.
+_TRANSIENT_CODES = {
+    *("RequestTimeout", "RequestTimeoutException", "Throttling", "ThrottlingException"),
+    "IDPCommunicationError",
+}
+# google-auth keeps no status of a failed renewal, but OAuth and Google name each lasting cause.
+_LOGIN_REFUSED = re.compile(
+    r"invalid_|unauth|unsupported_|denied|disabled|deleted_|not.found|necessary fields|reauth|\b40[0134]\b",
+    re.I,
+)
 _SECRET_OPTION = re.compile(SECRET_NAME, re.I)
 
 
 class HTTPStatusError(Exception):
-    """A server answered with an error status."""
+    """A server answered with an error status. `said` is its explanation, which only `describe` may show."""
 
-    def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
+    def __init__(self, status: int, reason: str | None, headers: Mapping[str, str], said: str = "") -> None:
         super().__init__(f"HTTP {status} {reason or ''}".strip())
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.said = status, headers, said
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -60,7 +69,17 @@ class _Reply(NamedTuple):
     code: str | None = None
 
 
+def _failed_renewal(error: BaseException) -> BaseException | None:
+    """Return why google-auth got no token. gcsfs reports any such failure as status 401."""
+    return next(
+        (link for link in _chain(error) if type(link).__name__ in ("RefreshError", "OAuthError")), None
+    )
+
+
 def _reply(error: BaseException) -> _Reply:
+    if renewal := _failed_renewal(error):
+        lasts = not getattr(renewal, "retryable", False) and _LOGIN_REFUSED.search(str(renewal))
+        return _Reply(401 if lasts else 503)
     for link in _chain(error):
         response = getattr(link, "response", None)
         if isinstance(response, dict):  # botocore
@@ -79,11 +98,23 @@ def _reply(error: BaseException) -> _Reply:
     return _Reply()
 
 
+def status_of(error: BaseException) -> int | None:
+    return _reply(error).status
+
+
 def retry_after_seconds(error: BaseException) -> float:
-    """Return how long the server asked us to wait. It may give the seconds or a date."""
+    """Return how long the server asked us to wait: in seconds, by a date, or for a quota's reset."""
     from email.utils import mktime_tz, parsedate_tz
 
-    value = (_reply(error).headers or {}).get("retry-after", "").strip()
+    status, headers, _ = _reply(error)
+    header = (headers or {}).get
+    if not (value := header("retry-after", "").strip()):
+        # `RateLimit` comes with any reply, and lists each quota with what remains of it and its seconds.
+        quotas = [
+            dict(re.findall(r"\b([rt]) *= *([0-9]+)", item)) for item in header("ratelimit", "").split(",")
+        ]
+        spent = [quota for quota in quotas if quota.get("r") == "0"] or quotas * (status == 429)
+        return max((float(quota.get("t", 0)) for quota in spent), default=0.0)
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         return float(value)
     date = parsedate_tz(value)
@@ -130,6 +161,10 @@ def describe(error: Exception, path: str, secrets: list[str]) -> str:
         # A client may have split such a login anywhere, and quoted a part of it in any spelling.
         return str(error) if isinstance(error, HTTPStatusError | ChangedError) else _kind_of(error)
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    if renewal := _failed_renewal(error):
+        text = f"the token could not be renewed: {renewal.args[0] if renewal.args else text}"
+    elif isinstance(error, HTTPStatusError) and error.said:
+        text += f": {error.said}"
     text = re.sub(r"://[^\s'\"]+", lambda url: public(f"url{url[0]}")[3:].partition("?")[0], text)
     # What a URL holds beyond its public part: a user, a password and the values of its query.
     hidden = [part for part in re.split(r"[/:@?&]", path) if part not in public(path)]

@@ -27,6 +27,13 @@ _running: set["RetryPolicy"] = set()
 os.register_at_fork(after_in_child=_running.clear)
 
 
+def pause_seconds(failure: BaseException, attempts: int) -> float:
+    """Return how long to wait before the next attempt."""
+    delay = min(_FIRST_DELAY_SECONDS * 3.0 ** min(attempts - 1, 9), _LONGEST_DELAY_SECONDS)
+    asked = min(failures.retry_after_seconds(failure), _LONGEST_RETRY_AFTER_SECONDS)
+    return asked + delay * random.SystemRandom().uniform(0.75, 1.25)
+
+
 class Counters(Protocol):
     """Where storage counts its work."""
 
@@ -42,7 +49,6 @@ class RetryPolicy:
     def __init__(self, limits: Limits, options: Mapping[str, Any] | None, counters: Counters) -> None:
         self._limits, self._counters = limits, counters
         self._secrets = failures.secrets_in(options)
-        self._jitter = random.Random()
         self._open_files = max_open_files()
         self._limiter = Limiter(self.max_requests)
         _running.add(self)
@@ -91,9 +97,7 @@ class RetryPolicy:
                 raise failures.final_error(failure, path, attempts, self._secrets)
             self._counters.retries += 1
             logger.info("%s: %s; trying again", public(path), failures.describe(failure, path, self._secrets))
-            delay = min(_FIRST_DELAY_SECONDS * 3.0 ** min(attempts - 1, 9), _LONGEST_DELAY_SECONDS)
-            asked = min(failures.retry_after_seconds(failure), _LONGEST_RETRY_AFTER_SECONDS)
-            await asyncio.sleep(asked + delay * self._jitter.uniform(0.75, 1.25))
+            await asyncio.sleep(pause_seconds(failure, attempts))
 
     async def fan_out_once(
         self, at_once: Callable[[Sequence[T], float | None], Awaitable[list[R]]], items: Sequence[T]

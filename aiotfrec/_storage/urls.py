@@ -19,6 +19,7 @@ class Scheme(NamedTuple):
     hostless: bool = False  # A path follows the protocol at once, so there is no login.
     flat: bool = False  # `makedirs` would create a bucket, and `mv` takes names for globs.
     hidden_uploads: bool = False  # An upload in parts stays invisible until it is completed.
+    commits: bool = False  # Files change by commits, which are rationed.
 
 
 _S3 = Scheme("s3:S3Backend", ("s3fs and aiohttp", "remote"), keys=True, flat=True, hidden_uploads=True)
@@ -30,7 +31,7 @@ SCHEMES: dict[tuple[str, ...], Scheme] = {
     ("gs://", "gcs://"): Scheme("gcs:GCSBackend", ("gcsfs", "gcs"), keys=True, flat=True),
     ("az://", "abfs://", "abfss://"): _AZURE,
     ("hf://buckets/",): Scheme(needs=("huggingface_hub", "hf"), keys=True, flat=True),
-    ("hf://",): Scheme("hub:HubBackend", ("huggingface_hub", "hf"), keys=True, flat=True),
+    ("hf://",): Scheme("hub:HubBackend", ("huggingface_hub", "hf"), keys=True, flat=True, commits=True),
     ("memory://",): Scheme(hostless=True, flat=True),
     ("tar:", "libarchive:"): Scheme(serial=True, hostless=True),
     ("zip:", "dir:", "file:", "local:"): Scheme(hostless=True),

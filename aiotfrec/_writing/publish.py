@@ -21,6 +21,7 @@ from .._format.framing.frames import HEADER_BYTES, frame
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._listing import names
 from .._storage.urls import public
+from .hub import HubDestination
 from .interrupts import with_clean_up
 from .locks import wait_for
 from .outputs import Destination, Step, backup_path
@@ -35,8 +36,13 @@ def publish_set(destination: Destination, shard_names: ShardNames, files: list[R
     new = {shard_names.path(number, len(files)): file for number, file in enumerate(files)}
     for path, file in new.items():
         file.rename(path)
-    replacement = _Replacement(destination, shard_names, new)
-    with_clean_up(replacement.run, replacement.end)
+    if isinstance(destination, HubDestination):
+        with destination.one_commit(shard_names.among):
+            for file in files:
+                file.publish()
+    else:
+        replacement = _Replacement(destination, shard_names, new)
+        with_clean_up(replacement.run, replacement.end)
     return list(new)
 
 

@@ -16,8 +16,9 @@ from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sam
 from .._format.framing.inflate import WINDOW_BITS
 from .._listing import names
 from .._options import MIB, compression_name
-from .._storage.urls import local_path, public
+from .._storage.urls import local_path, public, scheme_of
 from .atomic import LocalDestination
+from .hub import HubDestination
 from .outputs import Destination, Output
 from .upload import RemoteDestination
 
@@ -40,7 +41,9 @@ def destination_of(path: str, storage_options: Mapping[str, Any] | None) -> Dest
     """Return where the file at `path` and its neighbours go. This does no I/O. Close the result."""
     if mangled := _URL_AS_PATH.match(path):
         raise ValueError(f"a {mangled[1]}:// URL has lost a slash, as it does in a Path; give it as a str")
-    return RemoteDestination(path, storage_options) if local_path(path) is None else LocalDestination(path)
+    if local_path(path) is not None:
+        return LocalDestination(path)
+    return (HubDestination if scheme_of(path).commits else RemoteDestination)(path, storage_options)
 
 
 class RecordFile:
@@ -116,6 +119,11 @@ class RecordFile:
         self._file.rename(path)
 
     def publish(self) -> None:
+        hub = self._destination if isinstance(self._destination, HubDestination) else None
+        with hub.one_commit() if hub else contextlib.nullcontext():
+            self._publish()
+
+    def _publish(self) -> None:
         sidecar, size = self._path + SIDECAR_SUFFIX, self._stored_bytes
         with contextlib.suppress(OSError):  # It describes the file that is about to be replaced.
             self._destination.remove(sidecar)

@@ -6,6 +6,7 @@ upload stays invisible until it is completed.
 """
 
 import contextlib
+import pkgutil
 import posixpath
 import tempfile
 import threading
@@ -16,7 +17,8 @@ from typing import Any
 
 from .._errors import logger
 from .._options import MIB
-from .._storage.remote.base import filesystem_class
+from .._storage import remote
+from .._storage.remote.base import filesystem_class, own_options
 from .._storage.urls import check_login, public, scheme_of, split_query
 from .interrupts import see_through
 from .locks import Claim
@@ -46,7 +48,7 @@ class RemoteDestination:
         self._thread = UploadThread(self._options)
         self._fs: Any = None
         self._folder = ""
-        self._uploads: list[Upload] = []
+        self._uploads: list[Output] = []
         self._can_undo: bool | None = None
         self.interrupted = threading.Event()
 
@@ -146,7 +148,11 @@ class RemoteDestination:
             filesystem_class(self._url)
             import fsspec
 
-            fs, path = self._thread.call(self._url, lambda: fsspec.core.url_to_fs(self._url, **self._options))
+            options = self._options
+            if scheme_of(self._url).keys:
+                backend = pkgutil.resolve_name(f"{remote.__name__}.{scheme_of(self._url).backend}")
+                options = backend.for_writing(own_options(self._url, options))
+            fs, path = self._thread.call(self._url, lambda: fsspec.core.url_to_fs(self._url, **options))
             self._folder, name = posixpath.split(path)
             if name != posixpath.basename(self._url) or (self._is_object_store and not self._folder):
                 raise ValueError(f"{public(self._url)} cannot be written: the URL must end in a file's name")

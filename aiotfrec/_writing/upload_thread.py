@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from .._errors import StorageError
 from .._options import MIB
-from .._storage.failures import final_error, secrets_in
+from .._storage.failures import final_error, is_transient, secrets_in, status_of
+from .._storage.retry import pause_seconds
 from .._storage.urls import public
 from .._tasks.threads import DaemonPool
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 _CALL_SECONDS = 180.0  # for one part, with all of the client's own retries
 _SLOWEST_BYTES_PER_SECOND = MIB  # A call that moves a whole file gets more time, at this rate.
 _CLEAN_UP_SECONDS = 10.0
+_RETRIES, _RETRIES_OF_CONFLICTS = 5, 30
 
 
 class UploadThread:
@@ -56,6 +58,23 @@ class UploadThread:
     def call(self, url: str, function: Callable[[], T], size: int = 0) -> T:
         self._check_running(url)
         return self.result(url, self.start(function), size)
+
+    def retried(self, url: str, function: Callable[[], T], size: int = 0) -> T:
+        """Make a call that may be repeated: after a transient failure, or when another writer came first."""
+        attempts = 0
+        while True:
+            attempts += 1
+            self._check_running(url)
+            future = self.start(function)
+            try:
+                return self.result(url, future, size)
+            except OSError:
+                if not (error := future.exception() if future.done() else None):
+                    raise
+                is_conflict = status_of(error) in (409, 412)
+                if attempts > (_RETRIES_OF_CONFLICTS if is_conflict else _RETRIES * is_transient(error)):
+                    raise
+            wait([self._interrupted], pause_seconds(error, attempts))
 
     def clean_up(self, function: Callable[[], object], calls: int = 0) -> bool:
         """Make a call, and say whether it succeeded. It raises no error.

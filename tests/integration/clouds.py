@@ -52,6 +52,11 @@ class Cloud(ThreadingHTTPServer):
         self.page_size, self.signature, self.trouble = 1000, 0, lambda kind, number: None
         self.is_mirror = False  # of the Hub: it serves the latest commit, whichever was asked for
         self.gives_md5 = True  # on Azure
+        self.token = "hf_dummy"  # the one that the Hub accepts
+        self.large = {}  # what was uploaded to the Hub ahead of a commit, by its hash
+        self.may_list = True  # If not, a missing key is denied too.
+        self.reason = lambda request: "no"  # for a refusal
+        self.local = threading.local()  # Its `request` is the one that `trouble` is asked about.
         account = f"AccountName=me;AccountKey=c2VjcmV0;BlobEndpoint={url}/me"
         self.protocol = protocol
         self.root, self.options = {
@@ -94,7 +99,8 @@ class Handler(BaseHTTPRequestHandler):
             number = len(cloud.log)
             cloud.log.append(kind)
             cloud.last_request = f"{self.path}\n{self.headers}"
-        self.fault = fault = cloud.trouble(kind, number)
+        cloud.local.request = self
+        self.fault = fault = 403 if kind == "list" and not cloud.may_list else cloud.trouble(kind, number)
         self.close_connection |= fault in ("cut", "drop")
         if fault in (None, "cut"):
             answer()
@@ -114,8 +120,13 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
 
     def refuse(self, status, code="Refused", headers=()):
-        text = f"<Error><Code>{code}</Code><Message>no</Message></Error>"
-        self.send(status, text, {"Content-Type": "application/xml", **dict(headers)})
+        status = 403 if status == 404 and not self.server.may_list else status
+        text, said = self.explain(code, self.server.reason(self))
+        self.send(status, text, said | dict(headers))
+
+    def explain(self, code, reason):
+        text = f"<Error><Code>{code}</Code><Message>{escape(reason)}</Message></Error>"
+        return text, {"Content-Type": "application/xml"}
 
     def send_object(self, stored, describe):
         if not stored:
@@ -154,7 +165,15 @@ class Handler(BaseHTTPRequestHandler):
 
 class S3(Handler):
     def route(self, path):
-        cloud, name = self.server, path.removeprefix("/box").removeprefix("/")
+        cloud, name = self.server, path[1:].partition("/")[2]
+        if self.path.endswith("?session"):  # A directory bucket gives keys of its own.
+            keys = "".join(
+                f"<{key}>dummy</{key}>" for key in ("AccessKeyId", "SecretAccessKey", "SessionToken")
+            )
+            text = f"<Credentials>{keys}<Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
+            return "login", lambda: self.send(200, f"<CreateSessionResult>{text}</CreateSessionResult>")
+        if "--x-s3" in path and not self.query.get("prefix", "/").endswith("/"):
+            return "list", lambda: self.refuse(400, "InvalidRequest")
         if self.command == "PUT":
             return "write", lambda: self.store(name, 200)
         if not name:
@@ -177,6 +196,9 @@ class S3(Handler):
 
 
 class Google(Handler):
+    def explain(self, code, reason):
+        return json.dumps({"error": {"message": reason}}), {}
+
     def route(self, path):
         name = path.partition("/b/box/o")[2][1:]
         if path.startswith("/upload/"):
@@ -257,19 +279,38 @@ class Azure(Handler):
 
 
 class Hub(Handler):
-    """Files are redirected to signed URLs, on another origin, which expire when `signature` changes."""
+    """Files are redirected to signed URLs, on another origin, which expire when `signature` changes.
+
+    Such a URL is good only for the range that it was asked with, if any.
+    """
+
+    def explain(self, code, reason):
+        return json.dumps({"error": reason}), {"X-Error-Message": reason, "X-Error-Code": code}
 
     def route(self, path):
         cloud = self.server
         if path.startswith("/signed/"):
             return "read", lambda: self.signed(cloud.history.get(path.removeprefix("/signed/")))
-        latest = hashlib.sha1(repr([item.generation for item in cloud.objects.values()]).encode()).hexdigest()
+        if path.startswith("/large/"):
+            cloud.large[path.removeprefix("/large/")] = self.body
+            return "write", lambda: self.send(200)
+        latest = self.latest()
         cloud.commits.setdefault(latest, dict(cloud.objects))
         method, commit, name = [*path.partition("/me/box/")[2].split("/", 2), "", ""][:3]
         commit = commit if commit in cloud.commits and not cloud.is_mirror else latest
         objects = cloud.commits[commit]
-        if self.headers["Authorization"] != "Bearer hf_dummy":
+        if self.headers["Authorization"] != f"Bearer {cloud.token}":
             return "stat", lambda: self.refuse(401)
+        if path.endswith("/objects/batch"):
+            asked = json.loads(self.body)["objects"]
+            links = [
+                item | {"actions": {"upload": {"href": f"{cloud.url}/large/{item['oid']}"}}} for item in asked
+            ]
+            return "stat", lambda: self.send(200, json.dumps({"objects": links}))
+        if method == "preupload":
+            return "stat", self.preupload
+        if method == "commit":
+            return "commit", self.commit
         if method == "resolve":
             return "redirect", lambda: self.redirect(objects.get(name), commit)
         if method == "tree":
@@ -281,6 +322,38 @@ class Hub(Handler):
             )
         return "stat", lambda: self.send(200, json.dumps({"id": "me/box", "sha": commit}))
 
+    def latest(self):
+        return hashlib.sha1(
+            repr([item.generation for item in self.server.objects.values()]).encode()
+        ).hexdigest()
+
+    def preupload(self):
+        files = [
+            {
+                "path": file["path"],
+                "uploadMode": "lfs" if file["size"] > 5000 else "regular",
+                "shouldIgnore": False,
+            }
+            for file in json.loads(self.body)["files"]
+        ]
+        self.send(200, json.dumps({"files": files}))
+
+    def commit(self):
+        cloud, (header, *changes) = self.server, map(json.loads, self.body.splitlines())
+        if header["value"].get("parentCommit", self.latest()) != self.latest():
+            return self.refuse(412)
+        for change in changes:
+            file = change["value"]
+            if change["key"] == "deletedFile":
+                del cloud.objects[file["path"]]
+            elif not file["path"].endswith(".ignored"):
+                cloud.put(
+                    file["path"],
+                    cloud.large[file["oid"]] if "oid" in file else base64.b64decode(file["content"]),
+                )
+        url = f"{cloud.url}/datasets/me/box/commit/{self.latest()}"
+        self.send(200, json.dumps({"commitUrl": url, "commitOid": self.latest()}))
+
     def about(self, name, item):
         lfs = {"oid": item.md5.hexdigest(), "size": len(item.data), "pointerSize": 130}
         return {"type": "file", "path": name, "size": len(item.data), "oid": item.revision, "lfs": lfs}
@@ -289,20 +362,23 @@ class Hub(Handler):
         if not item:
             return self.refuse(404)
         cloud = self.server
-        target = f"http://localhost:{cloud.server_port}/signed/{item.generation}?key=%27%2F{cloud.signature}"
+        target = f"http://localhost:{cloud.server_port}/signed/{item.generation}"
+        target += f"?range={quote(self.headers.get('Range', ''))}&key=%27%2F{cloud.signature}"
         self.send(
             302, "", {"Location": target, "X-Repo-Commit": commit, "X-Linked-Etag": item.md5.hexdigest()}
         )
 
     def signed(self, stored):
-        if self.headers["Authorization"] or not self.path.endswith(f"?key=%27%2F{self.server.signature}"):
+        if self.headers["Authorization"] or not self.path.endswith(f"&key=%27%2F{self.server.signature}"):
+            return self.refuse(403)
+        if self.query.get("range") not in (None, self.headers["Range"]):
             return self.refuse(403)
         self.send_object(stored, lambda item: {"ETag": f'"content-{item.generation}"'})
 
     def listing(self, prefix, objects):
         files, folders, token = self.page(prefix, self.query.get("cursor"), objects=objects)
         if prefix and not files and not folders:
-            return self.refuse(404)
+            return self.refuse(404, "EntryNotFound")
         items = [{"type": "directory", "path": name[:-1], "oid": "0"} for name in folders]
         link = (
             f'<{self.server.url}{self.path.partition("?")[0]}?cursor={token}>; rel="next"' if token else None

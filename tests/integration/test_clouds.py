@@ -127,7 +127,7 @@ def test_whichever_request_fails_a_run_gives_every_record_or_raises(cloud, retri
         cloud.trouble = lambda _, number, faults={target: fault}: faults.get(number)
         try:
             assert read(cloud, files, limits=Limits(retries=retries)) == list(range(7)), (target, fault)
-            if (cloud.log[target], fault) != ("stat", 404):  # For the folder, that is the true answer.
+            if cloud.log[target] != "stat" or fault not in (403, 404):  # Either can be true of the folder.
                 outcomes["whole"] += 1
         except (StorageError, PermissionError, FileNotFoundError):
             outcomes["raised"] += 1

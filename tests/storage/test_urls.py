@@ -3,6 +3,7 @@
 import http.server
 import json
 import logging
+import os
 import tarfile
 import threading
 import traceback
@@ -173,6 +174,19 @@ def test_a_cached_copy_of_another_length_is_refused(tmp_path):
     (tmp_path / "data").write_bytes(DATA)
     with pytest.raises(StorageError, match="cached copy"):
         ids(url, storage_options=options)
+
+
+@pytest.mark.parametrize("kind", ["simplecache", "filecache"])
+def test_a_copy_that_a_kill_cut_short_is_made_again(tmp_path, kind):
+    url, options = f"{kind}::file://{tmp_path}/data", {kind: {"cache_storage": f"{tmp_path}/c"}}
+    (tmp_path / "data").write_bytes(DATA)
+    assert ids(url, storage_options=options) == ALL
+    copy = max((tmp_path / "c").iterdir(), key=os.path.getsize)
+    copy.write_bytes(DATA[:100])
+    with pytest.raises(StorageError, match=f"{copy} has 100 bytes.*delete it"):  # It may still be growing.
+        ids(url, storage_options=options)
+    os.utime(copy, (0, 0))
+    assert ids(url, storage_options=options) == ALL
 
 
 def test_chained_urls(tmp_path):

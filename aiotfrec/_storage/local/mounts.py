@@ -27,6 +27,9 @@ _DAEMONS = {
     "rclone": ObjectMount(None, 20 * MIB),
     **dict.fromkeys(("s3fs", "mountpoint-s3", "goofys", "geesefs", "blobfuse", "blobfuse2"), _PREFETCHING),
 }
+# Kubernetes' driver mounts for gcsfuse, as root and for all users, and names nothing but the bucket.
+_GKE_OPTIONS = {"user_id=0", "allow_other"}
+_BUCKET = re.compile(r"(?!(fuse|none|nodev|cvmfs2)$)[a-z0-9_][a-z0-9._-]*")
 
 
 def object_store_devices(mount_table: str = "/proc/self/mountinfo") -> dict[int, ObjectMount]:
@@ -37,9 +40,12 @@ def object_store_devices(mount_table: str = "/proc/self/mountinfo") -> dict[int,
         for line in table:
             mount, _, file_system = os.fsdecode(line.rstrip(b"\n")).partition(" - ")
             _, _, device, _, escaped, *_ = mount.split(" ")
-            kind, source, *_ = file_system.split(" ")
+            kind, source, *_, options = file_system.split(" ")
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
             daemon = source if kind == "fuse" else kind.removeprefix("fuse.")
+            is_unknown_bucket = kind == "fuse" and source not in _DAEMONS and _BUCKET.fullmatch(source)
+            if is_unknown_bucket and _GKE_OPTIONS.issubset(options.split(",")):
+                daemon = "gcsfuse"
             if daemon in _DAEMONS or point in named:
                 devices[os.makedev(*map(int, device.split(":")))] = _DAEMONS.get(daemon, _PREFETCHING)
     return devices

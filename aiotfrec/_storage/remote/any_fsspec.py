@@ -6,6 +6,7 @@ import errno
 import os
 import posixpath
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ _VERSION_FIELDS = (
     *("generation", "blob_id", "xet_hash", "ETag", "etag"),
     *("mtime", "LastModified", "last_modified", "updated", "created"),
 )
+_ABANDONED_SECONDS = 3  # A copy of the wrong size that has not grown for so long was left by a kill.
 
 
 class FsspecBackend(RemoteBackend):
@@ -90,15 +92,21 @@ class FsspecBackend(RemoteBackend):
         return self._file(url, int(info["size"]), Identity(_validators(info)))
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
-        def from_copy(fs: Any, path: str) -> bytes:
+        def from_copy(fs: Any, path: str, may_delete: bool = True) -> bytes:
             with fs.open(path, "rb") as copy:
-                if (length := copy.seek(0, os.SEEK_END)) != file.size:
-                    # Worth a retry, since another process may still be writing it.
-                    raise OSError(
-                        errno.EIO, f"the cached copy has {length} bytes, not {file.size}; delete it"
-                    )
-                copy.seek(offset)
-                return bytes(copy.read(size))
+                if (status := os.fstat(copy.fileno())).st_size == file.size:
+                    copy.seek(offset)
+                    return bytes(copy.read(size))
+            if may_delete and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                with contextlib.suppress(OSError):
+                    os.remove(copy.name)
+                return from_copy(fs, path, may_delete=False)
+            # Worth a retry, since another process may still be writing it.
+            raise OSError(
+                errno.EIO,
+                f"the cached copy {copy.name} has {status.st_size} bytes, not {file.size}; "
+                "delete it, or use the option cache=FOLDER instead",
+            )
 
         def from_source(fs: Any, path: str) -> bytes:
             data: bytes = fs.cat_file(path, start=offset, end=offset + size)

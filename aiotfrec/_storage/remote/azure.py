@@ -1,5 +1,10 @@
-"""Azure Blob Storage, on the SDK's client that adlfs makes of the options. adlfs hides the versions."""
+"""Azure Blob Storage, with the address and login that adlfs makes of the options. adlfs hides versions."""
 
+import asyncio
+import contextlib
+import copy
+import inspect
+import os
 from typing import Any
 
 from ..files import File
@@ -9,21 +14,77 @@ from .object_store import Key, Listed, ObjectStore
 _ONE_ATTEMPT = {"retry_total": 0}
 
 
+class _SharedCredential:
+    """Stands in for an async credential, which is tied to the first loop that uses it.
+
+    That loop is fsspec's, which outlasts all streams. One of Azure's own credentials is copied first, so
+    that the caller's can still be pickled, or used after a fork or on another loop.
+    """
+
+    def __init__(self, credential: Any) -> None:
+        self._given = self._used = credential
+        if type(credential).__module__.startswith("azure.identity."):
+            with contextlib.suppress(Exception):  # It has a session already.
+                self._used = copy.deepcopy(credential)
+
+    async def get_token(self, *scopes: str, **keywords: Any) -> Any:
+        from fsspec.asyn import get_loop
+
+        call = self._used.get_token(*scopes, **keywords)
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, get_loop()))
+
+    async def close(self) -> None:
+        """adlfs calls this at exit, on fsspec's loop."""
+        if hasattr(self._used, "close"):
+            await self._used.close()
+
+
+_shared: dict[tuple[int, int], _SharedCredential] = {}  # by process, and the id of the credential
+
+
+def _with_shared_credential(options: dict[str, Any]) -> dict[str, Any]:
+    credential = options.get("credential")
+    if not inspect.iscoroutinefunction(getattr(credential, "get_token", None)):
+        return options
+    if (key := (os.getpid(), id(credential))) not in _shared:
+        _shared.setdefault(key, _SharedCredential(credential))
+    return options | {"credential": _shared[key]}
+
+
 class AzureBackend(ObjectStore):
     """The back end for az://, abfs:// and abfss://. Each reply is checked against the listed version."""
 
     per_host = True
 
+    for_writing = staticmethod(_with_shared_credential)
+
     async def _connect(self) -> Any:
-        # Only the SDK's client is used, which opens its session on our loop. At exit adlfs closes
-        # it once more, and that fails for a file system that is marked as asynchronous.
+        from urllib.request import getproxies
+
+        import aiohttp
+        from azure.storage.blob.aio import BlobServiceClient
+
+        # At exit adlfs closes its client, and that fails for a file system that is marked as asynchronous.
+        options = _with_shared_credential(self._options) | {"asynchronous": False}
         protocol, _, rest = self._url.partition("://")
-        fs = self._own_filesystem(f"{protocol}://{rest.partition('/')[0]}", asynchronous=False)
+        fs = self._own_filesystem(f"{protocol}://{rest.partition('/')[0]}", **options)
         if fs.credential is not None and self._options.get("credential") is None:
             self._closing.push_async_callback(fs.credential.close)
-        self._closing.push_async_callback(fs.service_client.close)
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            trust_env=bool(getproxies()),
+        )
+        self._closing.push_async_callback(session.close)
         self.endpoint = fs.service_client.url.partition("?")[0]
-        return fs.service_client
+        # A client like that of adlfs, but without its limits of 100 connections and 60 s.
+        timeouts: dict[str, Any] = {
+            name: options.get(name) for name in ("connection_timeout", "read_timeout")
+        }
+        return BlobServiceClient(
+            fs.service_client.url, fs.service_client.credential, session=session, **timeouts
+        )
 
     async def _blob(self, key: Key) -> Any:
         return (await self._connected()).get_blob_client(key.bucket, key.name)

@@ -32,6 +32,12 @@ def filesystem_class(url: str) -> Any:
         raise  # fsspec's message names the package.
 
 
+def own_options(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As in fsspec, options may stand under the name of their protocol."""
+    others = dict(options)
+    return {**others.pop(url.partition(":")[0], {}), **others}
+
+
 class Identity(NamedTuple):
     """What a back end keeps in a remote `File`, to read the version that was listed."""
 
@@ -49,12 +55,15 @@ class RemoteBackend(Backend):
 
     def __init__(self, url: str, options: Mapping[str, Any], limits: Limits, threads: DaemonPool) -> None:
         self._url, self._limits, self._threads = url, limits, threads
-        # As in fsspec, options may stand under the name of their protocol.
-        self._options = dict(options)
-        self._options = {**self._options.pop(url.partition(":")[0], {}), **self._options}
+        self._options = own_options(url, options)
         self._client: Any = None
         self._connecting = asyncio.Lock()
         self._closing = contextlib.AsyncExitStack()
+
+    @staticmethod
+    def for_writing(options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options for the file system that a writer uses."""
+        return options
 
     async def stat(self, paths: Sequence[str]) -> tuple[list[File | None], float]:
         start = time.perf_counter()

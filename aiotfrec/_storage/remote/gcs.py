@@ -3,12 +3,13 @@
 The requests are ours, because gcsfs retries each six times, hides its headers, and lists in one call.
 """
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ..failures import is_missing
+from ..failures import HTTPStatusError, is_missing, is_transient
 from ..files import ChangedError, File
 from .base import validators
 from .object_store import Key, Listed, ObjectStore
@@ -21,18 +22,42 @@ class GCSBackend(ObjectStore, WebBackend):
     async def _connect(self) -> Any:
         # Looking for a login can wait for a server.
         self._fs = await self._threads.submit(lambda: self._own_filesystem(version_aware=True))
-        self.endpoint = self._fs.base
+        self.endpoint, self._renewing = self._fs.base, asyncio.Lock()
         return await self._new_session(self._fs.session_kwargs)
 
     @contextlib.asynccontextmanager
     async def _call(self, path: str, query: dict[str, Any], headers: dict[str, str]) -> AsyncIterator[Any]:
-        await self._threads.submit(self._fs.credentials.apply, headers)  # It may renew the token.
         if payer := self._fs.requester_pays:
             query = query | {"userProject": payer if isinstance(payer, str) else self._fs.project}
         text = urlencode({name: value for name, value in query.items() if value}, quote_via=quote)
         url = verbatim(f"{self._fs.base.removesuffix('storage/v1/')}{path}?{text}")
-        async with self._request("GET", url, headers) as response:
+        async with contextlib.AsyncExitStack() as stack:
+            login = await self._login()
+            try:
+                response = await stack.enter_async_context(self._request("GET", url, headers | login))
+            except HTTPStatusError as error:
+                if error.status != 401 or not login or (renewed := await self._renewed(login)) == login:
+                    raise
+                response = await stack.enter_async_context(self._request("GET", url, headers | renewed))
             yield response
+
+    async def _login(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        await self._threads.submit(self._fs.credentials.apply, headers)  # It renews a token that is due.
+        return headers
+
+    async def _renewed(self, refused: dict[str, str]) -> dict[str, str]:
+        """Replace a token that has ended early, or at a time that was not known."""
+        from google.auth.transport.requests import Request
+
+        async with self._renewing:
+            if await self._login() == refused:
+                try:
+                    await self._threads.submit(self._fs.credentials.credentials.refresh, Request())
+                except Exception as error:
+                    if is_transient(error):
+                        raise
+        return await self._login()
 
     async def _key(self, url: str) -> Key:
         await self._connected()

@@ -39,7 +39,7 @@ class HTTPBackend(WebBackend):
         return self._get_url(file.address, headers)
 
     def _get_url(
-        self, url: str, headers: dict[str, str], allow: int = 200
+        self, url: str, headers: dict[str, str], allow: tuple[int, ...] = ()
     ) -> contextlib.AbstractAsyncContextManager[Any]:
         signed = split_query(url)[1] and url.isascii() and " " not in url
         keywords = self._fs.kwargs | {"headers": self._fs.kwargs["headers"] | headers}
@@ -52,7 +52,7 @@ class HTTPBackend(WebBackend):
             return self._folder(url)
         await self._connected()
         # A GET, since a signed URL is not valid for HEAD. An empty file has no first byte, hence 416.
-        async with self._get_url(url, {"Range": byte_range(0, 1)}, allow=416) as response:
+        async with self._get_url(url, {"Range": byte_range(0, 1)}, allow=(416,)) as response:
             if response.url.path.endswith("/"):
                 return self._folder(url)
             size = 0 if response.status == 416 else response.content_length

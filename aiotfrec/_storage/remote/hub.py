@@ -7,7 +7,8 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from ..._options import Limits
@@ -18,12 +19,15 @@ from .base import validators
 from .object_store import Key, Listed, ObjectStore
 from .web import WebBackend, verbatim
 
+_REDIRECTS, _MAX_REDIRECTS = (301, 302, 303, 307, 308), 5
 
-class _Redirect(NamedTuple):
-    """Where the Hub sent a file's first read, and the ETag that was found there."""
+
+@dataclass
+class _Location:
+    """Where the Hub says that a file's content is, and the ETag that was first found there."""
 
     url: Any
-    etag: str | None
+    etag: str | None = None
 
 
 class HubBackend(ObjectStore, WebBackend):
@@ -37,22 +41,27 @@ class HubBackend(ObjectStore, WebBackend):
         super().__init__(url, options, limits, threads)
         self._commits: dict[tuple[str, str], str] = {}
         self._pinning = asyncio.Lock()
-        self._redirects: dict[Key, _Redirect] = {}
+        self._locations: dict[Key, _Location] = {}
         self._resolving: dict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._resolving_for: dict[Key, dict[str, str]] = {}  # the headers of the read that holds the lock
 
     async def _connect(self) -> Any:
-        from huggingface_hub.utils import build_hf_headers
-
         self._fs = self._own_filesystem(asynchronous=False)
-        self._login = await self._threads.submit(lambda: build_hf_headers(token=self._fs.token))
         self.endpoint = self._fs.endpoint
         return await self._new_session()
 
+    async def _login(self, url: Any) -> dict[str, str]:
+        """Return the headers for a URL. The token is looked up each time, since it may have been renewed."""
+        from huggingface_hub.utils import build_hf_headers
+
+        if url.origin() != verbatim(self._fs.endpoint).origin():
+            return {}
+        return dict(await self._threads.submit(lambda: build_hf_headers(token=self._fs.token)))
+
     async def _api(self, url: str, form: dict[str, str] | None = None) -> tuple[Any, str | None]:
         """Return the answer, and the URL of its next page."""
-        async with self._request(
-            "POST" if form else "GET", verbatim(url), self._login, data=form
-        ) as response:
+        login = await self._login(verbatim(self._fs.endpoint))
+        async with self._request("POST" if form else "GET", verbatim(url), login, data=form) as response:
             following = response.links.get("next")
             return await response.json(content_type=None), str(following["url"]) if following else None
 
@@ -85,44 +94,56 @@ class HubBackend(ObjectStore, WebBackend):
     async def _get(self, file: File, headers: dict[str, str]) -> AsyncIterator[Any]:
         key = file.identity.key
         async with contextlib.AsyncExitStack() as stack:
-            response = None
-            while response is None:
-                async with self._resolving[key]:
-                    if not (redirect := self._redirects.get(key)):
-                        response = await self._resolve(stack, file, headers)
-                if redirect:
-                    response = await self._follow(stack, key, redirect, headers)
+            while True:
+                location, is_new = await self._locate(file, headers)
+                request = self._request("GET", location.url, await self._login(location.url) | headers)
+                try:
+                    response = await stack.enter_async_context(request)
+                    break
+                except HTTPStatusError as error:
+                    if is_new or is_transient(error):
+                        raise
+                    if self._locations.get(key) is location:  # It has expired.
+                        del self._locations[key]
+            location.etag = location.etag or _etag(response)
+            if _etag(response) != location.etag:
+                raise ChangedError("it was replaced")
             yield response
 
-    async def _resolve(self, stack: contextlib.AsyncExitStack, file: File, headers: dict[str, str]) -> Any:
+    async def _locate(self, file: File, headers: dict[str, str]) -> tuple[_Location, bool]:
+        """Return the location, and whether this call asked for it.
+
+        One read asks while the others wait, except for a second attempt at that same read.
+        """
+        key = file.identity.key
+        if key in self._locations:
+            return self._locations[key], False
+        if self._resolving[key].locked() and self._resolving_for.get(key) == headers:
+            return await self._resolve(file), True
+        async with self._resolving[key]:
+            if key in self._locations:
+                return self._locations[key], False
+            self._resolving_for[key] = headers
+            return await self._resolve(file), True
+
+    async def _resolve(self, file: File) -> _Location:
+        """Ask without a `Range`, or the URL would be signed for that range alone."""
         key = file.identity.key
         repository, _, commit = key.bucket.removeprefix("models/").partition("@")
         url = verbatim(f"{self._fs.endpoint}/{repository}/resolve/{commit}/{quote(key.name)}")
-        response = await stack.enter_async_context(self._request("GET", url, self._login | headers))
-        said = (response.history or [response])[0].headers
+        for _ in range(_MAX_REDIRECTS):  # A repository that was renamed leads to its new name first.
+            login = await self._login(url)
+            async with self._request("HEAD", url, login, _REDIRECTS, allow_redirects=False) as response:
+                said, is_here = response.headers, response.status not in _REDIRECTS
+            url = url if is_here else url.join(verbatim(said["Location"]))
+            if is_here or "/resolve/" not in url.path:
+                break
         if said.get("X-Repo-Commit") != commit:  # A mirror may know only the latest one.
             tags = validators(etag=said.get("X-Linked-Etag") or said.get("ETag")).values()
             if not set(tags) <= set(file.identity.validators.values()):
                 raise ChangedError("it was replaced")
-        self._redirects[key] = _Redirect(response.url, _etag(response))
-        return response
-
-    async def _follow(
-        self, stack: contextlib.AsyncExitStack, key: Key, redirect: _Redirect, headers: dict[str, str]
-    ) -> Any:
-        """Return the response, or None if the URL has expired."""
-        login = self._login if redirect.url.origin() == verbatim(self._fs.endpoint).origin() else {}
-        try:
-            response = await stack.enter_async_context(self._request("GET", redirect.url, login | headers))
-        except HTTPStatusError as error:
-            if is_transient(error):
-                raise
-            if self._redirects.get(key) is redirect:
-                del self._redirects[key]
-            return None
-        if _etag(response) != redirect.etag:
-            raise ChangedError("it was replaced")
-        return response
+        self._locations[key] = location = _Location(url, _etag(response) if is_here else None)
+        return location
 
 
 def _etag(response: Any) -> str | None:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import NamedTuple
 
-from ..failures import is_denied, is_missing
+from ..failures import is_denied, is_missing, status_of
 from ..files import Entry, File, Page
 from ..urls import child_url
 from .base import Identity, RemoteBackend
@@ -55,23 +55,28 @@ class ObjectStore(RemoteBackend):
 
     async def _stat(self, url: str) -> File | None:
         key = await self._key(url)
-        name, file = key.name.rstrip("/"), None
+        name, file, denial = key.name.rstrip("/"), None, None
         try:
             if name and (item := await self._head(key._replace(name=name))):
                 file = self._described(url, key._replace(name=name), item)
         except Exception as error:
-            if not is_missing(error):
+            if status_of(error) == 403 and not key.version:  # A login for "data/*" may not ask about "data".
+                denial = error
+            elif not is_missing(error):
                 raise
         # Some tools mark a folder with an empty object of its name.
         if key.version or (file and (file.is_folder or (file.size and name == key.name))):
             return file
         try:
             found, more = await self._list(key.bucket, _as_prefix(name), None, 1)
+            if found or more or not name:
+                return self._folder(url)
         except Exception as error:
-            if file and is_denied(error):
-                return file
-            raise
-        return self._folder(url) if found or more or not name else file
+            if not ((file or denial) and (is_denied(error) or is_missing(error))):
+                raise
+        if denial:
+            raise denial
+        return file
 
     def _described(self, url: str, key: Key, item: Listed) -> File:
         if item.size is None:

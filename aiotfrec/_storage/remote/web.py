@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import string
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from ..failures import HTTPStatusError
 from ..files import File
 from .base import RemoteBackend, byte_range, check_start, check_version, total_size, validators
+from .refusals import refusal
 
 UNKNOWN_SIZE = -1
 
@@ -57,6 +57,8 @@ class WebBackend(RemoteBackend):
             "middlewares": (_escape_unsafe,),
             "trust_env": bool(getproxies()),  # It costs each request two executor calls.
         }
+        if "connector" not in (given or {}) and "get_client" not in self._options:
+            ours["connector"] = aiohttp.TCPConnector(limit=0)  # else 100, whatever `Limits.readers` is
         return {**ours, **(given or {})}
 
     async def _new_session(self, given: Mapping[str, Any] | None = None) -> Any:
@@ -66,13 +68,13 @@ class WebBackend(RemoteBackend):
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, method: str, url: Any, headers: Mapping[str, str], allow: int = 200, **keywords: Any
+        self, method: str, url: Any, headers: Mapping[str, str], allow: Container[int] = (), **keywords: Any
     ) -> AsyncIterator[Any]:
         session = await self._connected()
         headers = {"Accept-Encoding": "identity", **headers}
         async with session.request(method, url, headers=headers, **keywords) as response:
-            if response.status not in (200, 206, allow):
-                raise HTTPStatusError(response.status, response.reason, response.headers)
+            if response.status not in (200, 206) and response.status not in allow:
+                raise await refusal(response)
             yield response
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
