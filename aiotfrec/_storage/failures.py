@@ -43,6 +43,8 @@ _LOGIN_REFUSED = re.compile(
     r"invalid_|unauth|unsupported_|denied|disabled|deleted_|not.found|necessary fields|reauth|\b40[0134]\b",
     re.I,
 )
+# Azure's chain of credentials keeps only the text of each failure.
+_LOGIN_DELAYED = re.compile(r"temporarily_unavailable|server_error|Cannot connect|Service Unavailable")
 _SECRET_OPTION = re.compile(SECRET_NAME, re.I)
 
 
@@ -128,6 +130,8 @@ def is_transient(error: BaseException) -> bool:
     names = {kind.__name__ for link in _chain(error) for kind in type(link).__mro__}
     if "CertificateError" in names or "SSLCertVerificationError" in names:
         return False
+    if "ClientAuthenticationError" in names and _LOGIN_DELAYED.search(str(error)):
+        return True
     return bool(names & _TRANSIENT_TYPES) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
 
@@ -188,4 +192,10 @@ def secrets_in(options: Any, secret: bool = False) -> list[str]:
             for name, value in options.items()
             for found in secrets_in(value, secret or bool(_SECRET_OPTION.search(str(name))))
         ]
-    return [options] if secret and isinstance(options, str) else []
+    if not (secret and isinstance(options, str)):
+        return []
+    # A server may quote one field of a connection string or of a signed query.
+    fields = [
+        value for name, value in re.findall(r"(?=\b(\w+)=([^;&]+))", options) if _SECRET_OPTION.search(name)
+    ]
+    return [options, *fields, *map(unquote, fields)]

@@ -10,8 +10,9 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import test_clouds
 from fsspec.asyn import get_loop, sync
-from test_clouds import SMALL, STORES, cloud, fill, on, read, records, rest_of, started  # noqa: F401
+from test_clouds import SMALL, STORES, fill, on, read, records, rest_of, started
 
 import aiotfrec
 from aiotfrec import Limits, StorageError, TFRecordWriter, write_shards
@@ -23,6 +24,7 @@ from clouds import Cloud, Handler
 from support import example
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
+cloud = test_clouds.cloud
 
 
 def authorization(cloud):
@@ -203,6 +205,32 @@ def test_a_reason_repeats_no_secret(cloud, tokens):
     with pytest.raises(PermissionError, match="Bad") as caught:
         read(cloud, "x")
     assert [text for text in ("hush", "bWU6ZHVtbXk", "\x1b") if text in str(caught.value)] == []
+
+
+@on("az")
+def test_azure_is_sent_a_signature_that_no_reason_repeats(cloud):
+    fill(cloud, "x")
+    cloud.options = {
+        "connection_string": f"BlobEndpoint={cloud.url}/me;SharedAccessSignature=sp=r&sig=hush%2B"
+    }
+    cloud.reason = lambda request: f"Bad {request.query['sig']} here"
+    cloud.trouble = lambda kind, _: 403 if kind == "read" else None
+    with pytest.raises(PermissionError, match=r"Bad \*\*\* here"):
+        read(cloud, "x")
+
+
+@on("az")
+@pytest.mark.parametrize(("cause", "passes"), [("temporarily_unavailable", True), ("invalid_client", False)])
+def test_a_chain_of_azure_credentials_is_asked_again_after_a_passing_failure(cloud, cause, passes):
+    from azure.core.exceptions import ClientAuthenticationError
+    from azure.identity.aio import ChainedTokenCredential
+
+    async def fail(*scopes, **keywords):
+        raise ClientAuthenticationError(f"Authentication failed: {cause}")
+
+    with pytest.raises(ClientAuthenticationError) as caught:
+        asyncio.run(ChainedTokenCredential(SimpleNamespace(get_token=fail)).get_token("scope"))
+    assert failures.is_transient(caught.value) == passes
 
 
 def test_readers_is_the_only_limit_on_requests(cloud):
