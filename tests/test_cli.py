@@ -129,7 +129,7 @@ def test_count_and_index(cli, tmp_path, cache, monkeypatch):
     assert cli("index", tmp_path, "--json")[0]["records"] == 7
     monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(cache / "unused"))
     assert aiotfrec.count(tmp_path) == 7
-    assert not (cache / "unused").exists()
+    assert len(list((cache / "unused").iterdir())) == 1  # A small plain file is indexed without its sidecar.
 
 
 @pytest.mark.parametrize("damaged", [[], [0], [17], [3, 39]])

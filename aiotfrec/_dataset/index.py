@@ -278,7 +278,8 @@ class _Indexer:
         entries = []
         for file, (found, is_copy) in indexes.items():
             self._use(file, index := await self._with_sample(file, found))
-            if key := self._key(file):
+            # On a fast disk, a sidecar is as quick as its copy would be.
+            if (key := self._key(file)) and not (is_copy and self._io.storage.fast):
                 entries.append(
                     (file, index.to_bytes(file.size, _as_copy(key) if is_copy else key) + index.sample)
                 )

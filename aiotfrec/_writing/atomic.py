@@ -179,9 +179,13 @@ class LocalDestination:
 
 
 def _check_replaceable(path: str) -> None:
-    if os.path.isdir(path):
+    try:
+        mode = os.stat(path).st_mode  # once, since another writer may be replacing it
+    except OSError:
+        return
+    if stat.S_ISDIR(mode):
         raise IsADirectoryError(errno.EISDIR, "Is a folder", path)
-    if os.path.exists(path) and not os.path.isfile(path):
+    if not stat.S_ISREG(mode):
         raise ValueError(f"{path} is a device or a pipe; only regular files can be written")
 
 

@@ -9,6 +9,7 @@ import torch
 
 import aiotfrec
 from aiotfrec import Shard
+from aiotfrec._storage.local.mounts import ObjectMount
 from aiotfrec.torch import TFRecordLoader
 
 from support import ID, batches, flat, make_files
@@ -176,3 +177,14 @@ def test_a_look_at_a_batch_before_the_ranks_begin_changes_nothing(files, monkeyp
         loader = pickle.loads(pickle.dumps(loader))
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
     assert listed(loader) == batches(files, batch_size=5, shuffle=True, shard=Shard(1, 2), **options)
+
+
+@pytest.mark.parametrize(("here", "run_bytes"), [("2", 64 << 20), ("1", None)])
+def test_ranks_that_share_a_machine_get_long_runs_on_a_mount(files, monkeypatch, here, run_bytes):
+    devices = {files[0].stat().st_dev: ObjectMount(None, 1 << 30)}
+    monkeypatch.setattr("aiotfrec._storage.local.backend.object_store_devices", lambda: devices)
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": here}.items():
+        monkeypatch.setenv(name, value)
+    loader = TFRecordLoader(files, ID, shuffle=True)
+    next(iter(loader))
+    assert loader.state_dict()["order"].get("run_bytes") == run_bytes
