@@ -29,7 +29,7 @@ from .._tasks.parallel import map_parallel
 from .index_builder import build_index, index_of_content
 from .index_cache import IndexCache
 from .index_progress import report_progress
-from .index_sample import WHOLE_FILE_BYTES, digest_of, read_samples, sample_of
+from .index_sample import WHOLE_FILE_BYTES, Sampler, digest_of, read_samples
 
 T = TypeVar("T")
 
@@ -262,22 +262,26 @@ class _Indexer:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _build(self, readers: RecordReaders, file: File) -> None:
-        try:
-            index = await build_index(self._io, readers, file, header=self._headers.get(file))
-        except DataLossError:
-            if not self._skip:
-                raise
-            # It is not stored, or a later run that does not skip would miss the damage.
-            index = await build_index(self._io, readers, file, skip=True)
-            self._use(file, await self._with_sample(file, index))
-        else:
+        sampler, is_sound = Sampler(self._io, file), True
+        with sampler:
+            try:
+                index = await build_index(self._io, readers, file, header=self._headers.get(file))
+            except DataLossError:
+                if not self._skip:
+                    raise
+                index, is_sound = await build_index(self._io, readers, file, skip=True), False
+        index = replace(index, sample=self._samples.get(file) or await sampler.digest())
+        if is_sound:
             await self._store({file: (index, False)})
+        else:  # It is not stored, or a later run that does not skip would miss the damage.
+            self._use(file, index)
 
     async def _store(self, indexes: dict[File, tuple[FileIndex, bool]]) -> None:
         """Use indexes, and keep them in the cache. Each comes with whether it is from a sidecar."""
         entries = []
         for file, (found, is_copy) in indexes.items():
-            self._use(file, index := await self._with_sample(file, found))
+            sample = self._samples.get(file) or found.sample or await Sampler(self._io, file).digest()
+            self._use(file, index := replace(found, sample=sample))
             # On a fast disk, a sidecar is as quick as its copy would be.
             if (key := self._key(file)) and not (is_copy and self._io.storage.fast):
                 entries.append(
@@ -285,11 +289,6 @@ class _Indexer:
                 )
         if entries:
             await self._cached(None, self.cache.store, entries)
-
-    async def _with_sample(self, file: File, index: FileIndex) -> FileIndex:
-        return replace(
-            index, sample=self._samples.get(file) or index.sample or await sample_of(self._io, file)
-        )
 
 
 def _groups(files: list[File], size: int) -> list[list[File]]:

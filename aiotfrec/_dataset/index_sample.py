@@ -14,9 +14,34 @@ from .._tasks.parallel import map_parallel
 WHOLE_FILE_BYTES = BLOCK_BYTES
 
 
-async def sample_of(io: IOContext, file: File) -> bytes:
-    """Return the digest by which an index knows its file."""
-    return digest_of(file, (await read_samples(io, [file]))[0])
+class Sampler:
+    """Takes a file's sample from the reads that pass within its `with` block, and then reads what is missing.
+
+    On an object store's mount, each read of its own could make the daemon fetch 50 MB.
+    """
+
+    def __init__(self, io: IOContext, file: File) -> None:
+        self._io, self._file = io, file
+        self._found = {extent: bytearray() for extent in sample_ranges(file.size)}
+
+    def __enter__(self) -> None:
+        self._io.storage.taps[self._file.address] = self._see
+
+    def __exit__(self, *_: object) -> None:
+        self._io.storage.taps.pop(self._file.address, None)
+
+    async def digest(self) -> bytes:
+        missing = [extent for extent, found in self._found.items() if len(found) < extent[1]]
+        buffers = await _read_apart(self._io, [(self._file, *extent) for extent in missing])
+        self._found |= {
+            extent: bytearray(buffer.data) for extent, buffer in zip(missing, buffers, strict=True)
+        }
+        return sample_digest(list(map(bytes, self._found.values())))
+
+    def _see(self, offset: int, data: memoryview) -> None:
+        for (start, size), found in self._found.items():
+            if offset <= start + len(found):
+                found += data[start + len(found) - offset : start + size - offset]
 
 
 async def read_samples(io: IOContext, files: Sequence[File]) -> list[list[Buffer]]:

@@ -62,6 +62,7 @@ class Storage:
         self._downloads = DownloadCache(self._local, self._retry, self.threads)
         self._hedger = Hedger(counters)
         self.cache = cache and ReadCache(cache, limits, buffers, counters, threads)
+        self.taps: dict[str, Callable[[int, memoryview], None]] = {}  # by address: each sees what `read` gets
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)
         self._on_object_store = False  # Its daemon answers many requests from memory, but never all.
@@ -121,7 +122,10 @@ class Storage:
                             self._hedger.read, request, lambda: self.latency * max(size / MIB, 1)
                         )
                     async with source.backend.turn:
-                        return (await self._retry.until_done(file.address, request, source, True, failure))[0]
+                        (buffer,) = await self._retry.until_done(file.address, request, source, True, failure)
+                    if tap := self.taps.get(file.address):
+                        tap(offset, buffer.data)
+                    return buffer
                 await self._downloads.fetch(file)
         finally:
             self.release(file)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -20,6 +21,7 @@ from support import (
     baseline,
     flat,
     flip,
+    head_and_state,
     ids,
     is_back_to,
     make_files,
@@ -121,6 +123,20 @@ def test_whole_data_set_jobs_read_in_order_too(files, handles):
     assert "id" in aiotfrec.infer_features(files, limits=LIMITS).features
     assert _run(["verify", *map(str, files)]) == _run(["index", *map(str, files)]) == 0
     assert handles.each_was_read_in_order()
+
+
+def test_indexing_takes_its_samples_from_the_bytes_that_pass(files, cache, request):
+    files = files[:4]  # A small gzip file is read whole for its sample.
+
+    def bound():
+        return head_and_state(files, 1, indexed=True, limits=LIMITS)[1]["files"]
+
+    on_disk, handles = bound(), request.getfixturevalue("handles")
+    shutil.rmtree(cache)
+    handles.reads.clear()
+    aiotfrec.count(files, limits=LIMITS)
+    assert handles.bytes() == sum(map(os.path.getsize, files))
+    assert bound() == on_disk
 
 
 def test_an_index_is_found_without_samples_and_a_stale_one_is_noticed(tmp_path, handles):
