@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
-KERNELS := $(addprefix $(NATIVE)/,crc32c.c encode.c example.c framing.c packing.c permute.c resize.c varint.c)
+JOB_KERNELS := $(patsubst %,$(NATIVE)/%.c,crc32c example framing heap ranges table template varint workers)
+KERNELS := $(JOB_KERNELS) $(patsubst %,$(NATIVE)/%.c,encode packing permute resize)
 STRICT := -std=c11 -Wall -Wextra -Werror
 JPEG := $(NATIVE)/jpeg/decode.c $(NATIVE)/resize.c
 PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("include"))')"
@@ -13,12 +14,13 @@ INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q -ra --durations
 MOUNT_TESTS := tests/integration/test_object_mounts.py
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
-	$(addprefix stream/test_,batches freeing interrupts))
+	$(addprefix stream/test_,batches freeing interrupts jobs))
 FUZZ_SECONDS ?= 60
+FUZZ_SEED ?= 0
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint fuzz fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -70,11 +72,25 @@ lint: $(VENV)/.lint
 	$(CC) $(STRICT) -O3 -shared -fPIC -DPy_LIMITED_API=0x030B0000 $(NATIVE)/*.c $(NATIVE)/jpeg/*.c \
 		$(PYTHON_HEADERS) -o build/lint.so
 
+# Threads, heap and ranges at once. ThreadSanitizer cannot be combined with the others.
+sanitize:
+	mkdir -p build/jobs
+	gcc $(STRICT) -g -O1 -fsanitize=thread -I$(NATIVE) $(JOB_KERNELS) tests/native/stress.c -o build/jobs/threads
+	TSAN_OPTIONS=halt_on_error=1 build/jobs/threads build/jobs
+	gcc $(STRICT) $(SANITIZE) -I$(NATIVE) $(JOB_KERNELS) tests/native/stress.c -o build/jobs/memory
+	build/jobs/memory build/jobs
+
 fuzz: $(VENV)/.package
 	$(RUN) tests/native/seeds.py build/corpus
 	clang $(STRICT) $(SANITIZE),fuzzer -I$(NATIVE) $(KERNELS) tests/native/fuzz.c -o build/fuzz
 	build/fuzz build/corpus -seed=1 -max_len=16384 -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
 		-verbosity=0 -print_final_stats=1
+
+# Whole streams, with the extension under the sanitizers, against the portable back end.
+fuzz-jobs: $(VENV)/.test
+	mkdir -p build/jobs
+	gcc $(STRICT) $(SANITIZE) -shared -fPIC $(PYTHON_HEADERS) $(NATIVE)/*.c -o build/jobs/kernels.so
+	$(RUN) tests/native/fuzz_jobs.py build/jobs/kernels.so $(FUZZ_SECONDS) $(FUZZ_SEED)
 
 # First through the Python binding, beside Pillow; then the C code alone, guided by coverage.
 fuzz-jpeg: $(VENV)/.test

@@ -5,6 +5,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+/* AddressSanitizer is told of the room around a block, and of idle memory. */
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+#endif
+
 #define SMALLEST_BYTES (32 * 1024) /* malloc recycles smaller blocks well by itself. */
 #define HUGE_BYTES (4 << 20)
 #define CLASSES 400
@@ -108,6 +116,8 @@ bool tfr_block_grow(tfr_heap *heap, tfr_block *block, size_t used, size_t size) 
     lead += -(uintptr_t)grown.memory % 64;
     grown.data = (uint8_t *)grown.memory + lead;
     grown.capacity = grown.size_class ? total - lead : size;
+    ASAN_POISON_MEMORY_REGION(grown.memory, total);
+    ASAN_UNPOISON_MEMORY_REGION(grown.data, grown.capacity);
     if ((grown.heap = tfr_heap_hold(heap))) {
         size_t lent = atomic_fetch_add(&heap->lent_bytes, grown.capacity) + grown.capacity, peak = heap->peak_bytes;
         while (lent > peak && !atomic_compare_exchange_weak(&heap->peak_bytes, &peak, lent)) {}
@@ -124,6 +134,8 @@ void tfr_block_free(tfr_block *block) {
     if (block->size_class && try_lock(heap)) {
         size_t size = class_bytes(block->size_class);
         if (!heap->closed && heap->idle_bytes + size <= heap->keep_bytes) {
+            ASAN_POISON_MEMORY_REGION(block->memory, size);
+            ASAN_UNPOISON_MEMORY_REGION(block->memory, sizeof(void *));
             *(void **)block->memory = heap->idle[block->size_class];
             heap->idle[block->size_class] = block->memory, heap->idle_bytes += size;
             block->memory = NULL;

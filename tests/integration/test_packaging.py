@@ -1,5 +1,6 @@
 """Installing from outside the checkout, and the kernels on other processors."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -17,24 +18,48 @@ def run(*call, **options):
     return result.stdout
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """Gives the folder in which a compiler has built the C checks."""
+
+    @functools.cache
+    def build(compiler):
+        folder = tmp_path_factory.mktemp("programs")
+        names = [
+            "crc32c",
+            "example",
+            "framing",
+            "heap",
+            "ranges",
+            "resize",
+            "table",
+            "template",
+            "varint",
+            "workers",
+        ]
+        call = [compiler, "-std=c11", "-O3", "-Wall", "-Wextra", "-Werror", "-static", f"-I{NATIVE}"]
+        run(*call, "-c", *(NATIVE / f"{name}.c" for name in names), cwd=folder)
+        for program in ("check", "stress"):
+            run(*call, ROOT / f"tests/native/{program}.c", *folder.glob("*.o"), "-o", folder / program)
+        return folder
+
+    return build
+
+
 @pytest.mark.parametrize(
     ("compiler", "runner", "routine"),
     [
-        ("cc", "env", "sse4.2"),
+        ("cc", "qemu-x86_64 -cpu Haswell", "sse4.2"),
+        ("cc", "qemu-x86_64 -cpu EPYC-Rome", "pclmul"),
         ("cc", "qemu-x86_64 -cpu qemu64", "table"),
         ("aarch64-linux-gnu-gcc", "qemu-aarch64", "armv8"),
     ],
 )
-def test_each_checksum_routine(need, tmp_path, compiler, runner, routine):
-    (
-        need.program(compiler),
-        need.program(runner.split()[0]),
-        need(os.uname().machine == "x86_64", "an x86-64 host"),
-    )
-    sources = [NATIVE / f"{name}.c" for name in ("crc32c", "example", "framing", "resize", "varint")]
-    flags = ["-std=c11", "-O3", "-Wall", "-Wextra", "-Werror", "-static", f"-I{NATIVE}"]
-    run(compiler, *flags, *sources, ROOT / "tests/native/check.c", "-o", tmp_path / "check")
-    assert run(*runner.split(), tmp_path / "check") == f"{routine}\n"
+def test_the_kernels_on_each_processor(need, programs, tmp_path, compiler, runner, routine):
+    need.program(compiler), need.program(runner.split()[0])
+    need(os.uname().machine == "x86_64", "an x86-64 host")
+    assert run(*runner.split(), programs(compiler) / "check") == f"{routine}\n"
+    assert run(*runner.split(), programs(compiler) / "stress", tmp_path, 30) == "30 rounds\n"
 
 
 @pytest.fixture(scope="module")

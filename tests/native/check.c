@@ -1,9 +1,10 @@
-/* Holds this processor's checksum and varint code against plain definitions, and prints the name
+/* Holds this processor's checksum, varint and template code against plain definitions, and prints the name
  * of the checksum routine. It needs no Python, so it can be cross-compiled and run under qemu. */
 #include <assert.h>
 #include <stdio.h>
 
 #include "crc32c.h"
+#include "template.h"
 #include "varint.h"
 
 static uint64_t next_random(void) {
@@ -58,12 +59,40 @@ static void check_a_long_count(void) {
     assert(tfr_count_varints((tfr_span){data, sizeof data}) == 2);
 }
 
+/* An entry is taken, with its number, unless one bit before the number differs. */
+static void check_template(size_t key_size, size_t digits) {
+    uint8_t entry[100] = {0x0a, (uint8_t)(key_size + digits + 8), 0x0a, (uint8_t)key_size}, key[54];
+    size_t head = key_size + 10;
+    for (size_t i = 0; i < key_size; i++) key[i] = entry[4 + i] = (uint8_t)next_random();
+    memcpy(entry + 4 + key_size, (uint8_t[]){0x12, (uint8_t)(digits + 4), 0x1a, (uint8_t)(digits + 2), 0x0a, (uint8_t)digits}, 6);
+    uint64_t expected = next_random() >> (64 - 7 * digits);
+    for (size_t i = 0; i < digits; i++) entry[head + i] = (uint8_t)((expected >> 7 * i & 0x7f) | (i + 1 < digits ? 0x80 : 0));
+    tfr_slot slot = {.key = {key, key_size}, .kind = TFR_INT64, .count = 1, .width = 8, .min = INT64_MIN, .max = INT64_MAX};
+    tfr_template template = {0};
+    tfr_make_template(&slot, &template);
+    for (size_t at = 0; at <= head; at++) {
+        uint8_t bit = at < head ? (uint8_t)(1 << next_random() % 8) : 0;
+        entry[at] ^= bit;
+        for (int plain = 0; plain < 2; plain++) {
+            uint64_t value = 0;
+            size_t found = 0;
+            tfr_span map = {entry, sizeof entry};
+            tfr_column column = {.slot = &slot, .template = &template, .successor = &column, .values = (uint8_t *)&value};
+            (plain ? tfr_take_numbers_plain : tfr_take_numbers)(&column, &map, 0, &found);
+            assert(bit ? !found && map.data == entry : found == 1 && value == expected && map.data == entry + head + digits);
+        }
+        entry[at] ^= bit;
+    }
+}
+
 int main(void) {
     tfr_crc32c_init();
     tfr_varint_init();
+    tfr_template_init();
     check_checksums();
     for (size_t round = 0; round < 64 * 64 * 8; round++) check_varints(1 + round % 64, 1 + round / 64 % 64);
     check_a_long_count();
+    for (size_t round = 0; round < 55 * 8; round++) check_template(round / 8, 1 + round % 8);
     puts(tfr_crc32c_name);
     return 0;
 }

@@ -9,6 +9,8 @@
 #include "framing.h"
 #include "packing.h"
 #include "resize.h"
+#include "table.h"
+#include "template.h"
 #include "varint.h"
 
 #define SLOTS 3
@@ -55,19 +57,28 @@ static tfr_slot make_slot(const char *key, uint8_t first, uint8_t second) {
     return slot;
 }
 
-static void fuzz_example(const uint8_t *parameters, tfr_span input) {
-    static const char *keys[SLOTS] = {"a", "", "a_longer_name"};
-    enum { N = 6, EMPTY_ROW = 2 /* gives padding something to do */ };
-    tfr_slot slots[SLOTS];
-    uint32_t table[4] = {0};
+static tfr_schema make_schema(const uint8_t *parameters, const char *second_key) {
+    static tfr_slot slots[SLOTS];
+    static tfr_template templates[SLOTS];
+    static uint32_t table[4];
+    const char *keys[SLOTS] = {"a", second_key, "a_longer_name"};
     for (int s = 0; s < SLOTS; s++) slots[s] = make_slot(keys[s], parameters[1 + 2 * s], parameters[2 + 2 * s]);
-    tfr_schema schema = {slots, 1 + parameters[0] / 4 % SLOTS, table, 4, parameters[0] & 64, parameters[0] & 128};
+    tfr_schema schema = {slots, 1 + parameters[0] / 4 % SLOTS, memset(table, 0, sizeof table), 4,
+                         memset(templates, 0, sizeof templates), parameters[0] & 64, parameters[0] & 128};
     tfr_schema_index(&schema);
+    return schema;
+}
+
+static void fuzz_example(const uint8_t *parameters, tfr_span input) {
+    enum { N = 6, EMPTY_ROW = 2 /* gives padding something to do */ };
+    tfr_schema schema = make_schema(parameters, "");
+    const tfr_slot *slots = schema.slots;
     tfr_span records[N];
     for (int row = 0; row < N; row++) records[row] = (tfr_span){input.data, row == EMPTY_ROW ? 0 : input.size};
     if (!(parameters[2] & 128)) records[EMPTY_ROW] = input;
     size_t measured[SLOTS];
-    tfr_column columns[SLOTS] = {0};
+    tfr_column columns[SLOTS + 1] = {0};
+    tfr_columns_init(&schema, columns);
     uint8_t flags[N] = {0};
     for (size_t s = 0; s < schema.slot_count; s++) {
         if (slots[s].nullable) columns[s].missing = calloc(N, 1);
@@ -82,8 +93,8 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
             bool fits = !columns[s].widths || tfr_widen(&columns[s], N, 1 + parameters[1] % 7, 1 + parameters[3] % 7);
             assert(fits && columns[s].value_count >= measured[s]);
             columns[s].values = exact(columns[s].value_count * slots[s].width);
-            columns[s].row_splits = exact((N + 1) * 8);
-            columns[s].step_splits = exact((columns[s].step_count + 1) * 8);
+            columns[s].row_splits = memset(exact((N + 1) * 8), 0, 8);
+            columns[s].step_splits = memset(exact((columns[s].step_count + 1) * 8), 0, 8);
         }
         /* Unless a record needs the fallback, the second pass must fill exactly what the first has measured. */
         bool good = !(tfr_fill(&schema, N, columns, flags) & TFR_NEEDS_FALLBACK);
@@ -100,6 +111,62 @@ static void fuzz_example(const uint8_t *parameters, tfr_span input) {
         free(columns[s].values), free(columns[s].cells), free(columns[s].widths);
         free(columns[s].row_splits), free(columns[s].step_splits), free(columns[s].missing);
     }
+}
+
+static void assert_same_rows(const tfr_table *one, const tfr_table *other) {
+    assert(one->rows == other->rows && one->used_bytes == other->used_bytes);
+    for (size_t s = 0; s < one->schema->slot_count; s++)
+        for (int array = 0; array < TFR_ARRAYS; array++) {
+            size_t size = tfr_table_bytes(one, s, array);
+            const void *a = one->outputs[s].arrays[array].data, *b = other->outputs[s].arrays[array].data;
+            assert(size == tfr_table_bytes(other, s, array));
+            if (array != TFR_VALUES || !tfr_is_object(&one->schema->slots[s])) assert(!size || !memcmp(a, b, size));
+            else
+                for (const tfr_span *x = a, *y = b; size; size -= sizeof *x, x++, y++)
+                    assert(x->size == y->size && (!x->size || !memcmp(x->data, y->data, x->size)));
+        }
+}
+
+/* The first two bytes of the input change one of the rest, in some rows. A table must come out the same with the
+ * fastest templates, with the plain ones, and with none. */
+static void fuzz_table(const uint8_t *parameters, tfr_span input) {
+    enum { N = 7, WAYS = 3 };
+    if (input.size < 3) return;
+    tfr_span record = {input.data + 2, input.size - 2}, spans[N];
+    uint8_t *changed = memcpy(exact(record.size), record.data, record.size), flags[WAYS][N] = {0};
+    changed[input.data[0] % record.size] ^= input.data[1];
+    for (int row = 0; row < N; row++) spans[row] = (tfr_span){row == 3 || row == 5 ? changed : record.data, record.size};
+    tfr_schema schema = make_schema(parameters, "a_name_whose_middle_no_look_covers");
+    tfr_heap *heap = tfr_heap_new(1 << 18);
+    static atomic_bool cancelled;
+    tfr_table tables[WAYS];
+    tfr_outcome outcomes[WAYS];
+    for (int way = 0; way < WAYS; way++) {
+        tfr_table *table = &tables[way];
+        tfr_take_numbers = tfr_take_numbers_plain;
+        if (way == 0) tfr_template_init();
+        if (way == 2) memset(schema.templates, 0, SLOTS * sizeof *schema.templates);
+        *table = (tfr_table){.schema = &schema, .heap = heap, .keeps_text = parameters[0] & 16,
+                             .limit_bytes = parameters[4] & 128 ? 32u * parameters[5] : 1 << 24};
+        assert(tfr_table_init(table));
+        for (size_t s = 0; s < schema.slot_count; s++) table->outputs[s].padded = parameters[2] & 128 && schema.slots[s].kind != TFR_BYTES;
+        tfr_batches batches = {spans, N, 1 + parameters[1] % 4, 1 + parameters[3] % 4, false, parameters[0] & 32 ? flags[way] : NULL};
+        outcomes[way] = tfr_table_add(table, batches, &cancelled);
+        assert(outcomes[way] == outcomes[0] && !memcmp(flags[way], flags[0], N));
+        assert(outcomes[way] != TFR_DONE || table->rows == N);
+        assert(table->rows <= batches.first || table->used_bytes <= table->limit_bytes);
+        assert_same_rows(table, &tables[0]);
+    }
+    tfr_template_init();
+    for (int way = 0; way < WAYS; way++) tfr_table_free(&tables[way]);
+    tfr_heap_release(heap);
+
+    /* Only the bytes that are known exist. */
+    size_t known = record.size * parameters[6] / 255;
+    uint8_t *head = memcpy(exact(known), record.data, known);
+    tfr_span value = tfr_large_value(&schema, (tfr_span){head, record.size}, known, 1);
+    assert(!value.size || (value.data > head && (size_t)(value.data - head) + value.size <= record.size));
+    free(head), free(changed);
 }
 
 static void fuzz_resize(const uint8_t *parameters, tfr_span input) {
@@ -136,8 +203,10 @@ static void fuzz_encode(const uint8_t *parameters, tfr_span input) {
     assert(status == TFR_OK && count == N);
     tfr_span records[N];
     for (int row = 0; row < N; row++) tfr_payload_at((tfr_span){out, total}, (size_t)starts[row], &records[row]);
-    uint32_t table[1] = {0};
-    assert(tfr_locate(&(tfr_schema){.table = table, .table_size = 1}, records, N, NULL, flags) == 0);
+    tfr_schema schema = {.table = (uint32_t[1]){0}, .table_size = 1};
+    tfr_column none = {0};
+    tfr_columns_init(&schema, &none);
+    assert(tfr_locate(&schema, records, N, &none, flags) == 0);
     free(out);
 }
 
@@ -192,6 +261,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
     tfr_crc32c_init();
     tfr_varint_init();
+    tfr_template_init();
     return 0;
 }
 
@@ -200,6 +270,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     tfr_span input = {data + PARAMETERS, size - PARAMETERS};
     if (data[0] % 16 == 9) (data[0] & 16 ? fuzz_fill_packed : data[0] & 32 ? fuzz_schedule_mix : fuzz_best_fit)(data, input);
     else if (data[0] % 4 == 1) (data[0] & 4 ? fuzz_encode : fuzz_resize)(data, input);
-    else (data[0] % 4 == 0 ? fuzz_framing : fuzz_example)(data, input);
+    else (data[0] % 4 == 0 ? fuzz_framing : data[0] % 4 == 2 ? fuzz_example : fuzz_table)(data, input);
     return 0;
 }
