@@ -1,10 +1,12 @@
 """Helpers for the tests. The framing here is written apart from the library's, to check it."""
 
 import asyncio
+import contextlib
 import gc
 import gzip
 import json
 import os
+import pkgutil
 import signal
 import struct
 import subprocess
@@ -102,8 +104,52 @@ def until_error(source, kind):
     raise AssertionError(f"the stream ended without {kind}")
 
 
+def job_threads():
+    """Return the ids of the native threads, which `threading` does not know. Only Linux shows them."""
+    found = set()
+    with contextlib.suppress(FileNotFoundError):
+        for task in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                head, _, rest = Path(f"/proc/self/task/{task}/stat").read_bytes().rpartition(b")")
+                exiting = int(rest.split()[6]) & 4  # A thread that was joined is listed a moment longer.
+                found |= {task} if head.endswith(b"(aiotfrec-job") and not exiting else set()
+    return found
+
+
 def resources():
-    return {thread.ident for thread in threading.enumerate()}, len(os.listdir("/dev/fd"))
+    return {thread.ident for thread in threading.enumerate()} | job_threads(), len(os.listdir("/dev/fd"))
+
+
+class JobLog:
+    """Has jobs take all that they can, however busy the machine is, and notes how they have fared."""
+
+    def __init__(self, monkeypatch):
+        self.events, self.records, self.submissions = [], 0, []
+        policy, pool = "aiotfrec._io.ranges.JobPolicy", "aiotfrec._tasks.jobs.JobPool"
+        monkeypatch.setattr("aiotfrec._storage.storage.Storage.fast", True)
+        monkeypatch.setattr("aiotfrec._io.ranges._LEAST_PAUSE_BYTES", 1)
+
+        def spy(name, note):
+            function = pkgutil.resolve_name(name)
+
+            def noting(_self, *arguments, **options):
+                note(result := function(_self, *arguments, **options), *arguments)
+                return result
+
+            monkeypatch.setattr(name, noting)
+
+        spy(f"{policy}.note_taken", self._note_taken)
+        spy(f"{policy}.note_given_back", lambda _: self.events.append("given back"))
+        spy(f"{policy}.note_read", lambda _, size, *__: self.events.extend(["readers"] * bool(size)))
+        spy(f"{pool}.submit", lambda future, *_: self.submissions.append(future))
+
+    def _note_taken(self, _, size, records):
+        self.events.append("jobs")
+        self.records += records
+
+    @property
+    def stuck(self):
+        return sum(done.done() and not done.cancelled() and not done.result() for done in self.submissions)
 
 
 def is_back_to(before):
@@ -116,6 +162,7 @@ def baseline():
     aiotfrec.count(ROOT / "tests/data/conformance/framing/plain.tfrecord")  # libuv opens a pipe once.
     gc.collect()
     wait_until(lambda: not any(thread.name.startswith("aiotfrec") for thread in threading.enumerate()))
+    wait_until(lambda: not job_threads())
     return resources()
 
 

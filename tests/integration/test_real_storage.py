@@ -9,12 +9,13 @@ import pytest
 from isal import isal_zlib
 
 import aiotfrec
-from aiotfrec import Limits, Shard, StorageError, stream
+from aiotfrec import Limits, Shard, Shuffle, StorageError, stream
 from aiotfrec._cli import _run
 
 import servers
 from support import (
     ID,
+    JobLog,
     baseline,
     example,
     flat,
@@ -22,8 +23,10 @@ from support import (
     ids,
     interrupted,
     is_back_to,
+    job_threads,
     make_files,
     python,
+    until_error,
     wait_until,
 )
 
@@ -66,6 +69,76 @@ async def test_a_hanging_mount(mount):
         await asyncio.wait_for(anext(source), 0.5)
     await asyncio.wait_for(source.aclose(), 10)
     mount.tell("release")
+    wait_until(lambda: is_back_to(before))
+
+
+@pytest.fixture
+def quick_mount(need, tmp_path):
+    """Plain files on a mount that is quick enough for jobs."""
+    need.program("fusermount3"), need(aiotfrec.backend == "native", "the native back end")
+    (tmp_path / "data").mkdir()
+    make_files(tmp_path / "data", [600, 600], padding=10_000)
+    with servers.slow_mount(tmp_path / "data", tmp_path / "mount", "--direct-io") as mount:
+        yield mount
+        mount.tell("release")
+
+
+ORDERS = pytest.mark.parametrize("shuffle", [False, Shuffle(1, 1 << 20)], ids=["in order", "shuffled"])
+
+
+@ORDERS
+def test_a_job_whose_read_fails_gives_it_to_the_readers(quick_mount, monkeypatch, shuffle):
+    options = {"limits": SMALL, "shuffle": shuffle, "indexed": False}
+    expected, log = ids(quick_mount.path.with_name("data"), **options), JobLog(monkeypatch)
+    quick_mount.tell("eio 1")
+    with stream(quick_mount.path, ID, **options) as source:
+        assert flat(batch["id"].tolist() for batch in source) == expected
+    assert source.stats().retries == 0  # So it was not a reader's read that failed.
+    assert "jobs" in log.events[log.events.index("given back") :]
+
+
+@ORDERS
+def test_reads_that_go_on_failing_end_a_stream_of_jobs(quick_mount, monkeypatch, no_backoff, shuffle):
+    before, log = baseline(), JobLog(monkeypatch)
+    source = stream(quick_mount.path, ID, limits=SMALL, shuffle=shuffle, indexed=False)
+    head = [next(source)]
+    while not log.records:
+        head.append(next(source))
+    quick_mount.tell("eio 100000")
+    rest, error = until_error(source, StorageError)
+    assert "Input/output error" in str(error) and ".tfrecord" in str(error) and "given back" in log.events
+    wait_until(lambda: is_back_to(before))
+    quick_mount.tell("release")
+    options = {"shuffle": shuffle, "indexed": False}
+    resumed = ids(quick_mount.path, state=source.state_dict(), **options)
+    assert flat(batch["id"].tolist() for batch in head + rest) + resumed == ids(quick_mount.path, **options)
+
+
+@ORDERS
+def test_a_job_whose_read_hangs_is_left_behind(quick_mount, monkeypatch, shuffle):
+    before, log = baseline(), JobLog(monkeypatch)
+    quick_mount.tell("hang")
+    with pytest.raises(StorageError, match=r"part-00\d\.tfrecord: timed out"):
+        ids(quick_mount.path, limits=Limits(read_timeout=0.3, retries=0), shuffle=shuffle, indexed=False)
+    assert log.stuck and job_threads()
+    quick_mount.tell("release")
+    wait_until(lambda: is_back_to(before))
+
+
+async def test_a_hung_job_holds_up_neither_the_close_nor_a_stream_that_recovers(quick_mount, monkeypatch):
+    before, log = baseline(), JobLog(monkeypatch)
+    quick_mount.tell("hang")
+    closed = stream(quick_mount.path, ID)
+    await closed.__aenter__()
+    wait_until(lambda: quick_mount.counters()["hung"])
+    await asyncio.wait_for(closed.aclose(), 10)
+    assert job_threads()
+    log.submissions.clear()
+    with stream(quick_mount.path, ID, limits=SMALL) as source:
+        wait_until(lambda: log.stuck)
+        quick_mount.tell("release")
+        assert flat(batch["id"].tolist() for batch in source) == ALL
+    assert log.records
     wait_until(lambda: is_back_to(before))
 
 
