@@ -33,7 +33,7 @@ from support import (
 pytestmark = pytest.mark.skipif(aiotfrec.backend != "native", reason="jobs are native")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
 
-PADDING, COUNT = 3000, 1000
+PADDING, COUNT = 20_000, 150
 SMALL = Limits(buffer_bytes=1 << 20)
 WINDOWS = {"shuffle": Shuffle(1, 1 << 19, 2), "indexed": False}
 ORDERS = pytest.mark.parametrize(
@@ -72,9 +72,9 @@ def by_readers(files, **options):
 @pytest.mark.parametrize("on_corrupt", ["raise", "skip"])
 @pytest.mark.parametrize("damage", ["length", "payload", "end", "proto"])
 def test_damage_ends_as_it_does_with_the_readers(files, log, order, on_corrupt, damage):
-    at = offset_of(900, PADDING, COUNT)
+    at = offset_of(135, PADDING, COUNT)
     if damage == "proto":
-        write(files[1], [example(COUNT + n, PADDING) if n != 900 else b"\x0a\x7f" for n in range(COUNT)])
+        write(files[1], [example(COUNT + n, PADDING) if n != 135 else b"\x0a\x7f" for n in range(COUNT)])
     elif damage == "end":
         os.truncate(files[1], at + 100)
     else:
@@ -82,12 +82,16 @@ def test_damage_ends_as_it_does_with_the_readers(files, log, order, on_corrupt, 
     expected = by_readers(files, on_corrupt=on_corrupt, **order)
     assert not log.records
     assert outcome(files, on_corrupt=on_corrupt, **order) == expected
-    assert expected[1] == 1 if on_corrupt == "skip" else f"{files[1]}" in expected[1] and "900" in expected[1]
+    assert (
+        expected[1] == 1
+        if on_corrupt == "skip"
+        else f"{files[1]}" in expected[1] and "record 135" in expected[1]
+    )
     assert log.records and (damage == "proto" or "given back" in log.events)
 
 
 def test_frames_inside_payloads_are_not_taken_for_records(tmp_path, log, monkeypatch):
-    inner = framed(*[example(-1)] * 60)
+    inner = framed(*[example(-1)] * 300)
     path = write(tmp_path / "nested", [encode_example({"id": n, "inner": inner}) for n in range(COUNT)])
     dropped, nothing = [], RangeTask._nothing
 
@@ -103,11 +107,10 @@ def test_frames_inside_payloads_are_not_taken_for_records(tmp_path, log, monkeyp
 @ORDERS
 @pytest.mark.parametrize("change", ["rewritten", "replaced", "truncated", "deleted"])
 def test_no_record_comes_from_a_file_that_has_changed(tmp_path, log, no_backoff, order, change):
-    (path,) = make_files(tmp_path, [3 * COUNT], PADDING)
-    other = framed(*[example(n, PADDING).replace(b"id", b"no") for n in range(3 * COUNT)])
-    expected = ids(path, **order)
-    log.records = 0
-    with stream(path, ID, limits=SMALL, **order) as source:
+    (path,) = make_files(tmp_path, [COUNT], PADDING)
+    other = framed(*[example(n, PADDING).replace(b"id", b"no") for n in range(COUNT)])
+    order, listed = order | {"epochs": None}, path.read_bytes()  # So some of it is read after the change.
+    with stream(path, ID, limits=SMALL, steps=10_000, **order) as source:
         got = [next(source)]
         while not log.records:
             got.append(next(source))
@@ -121,7 +124,8 @@ def test_no_record_comes_from_a_file_that_has_changed(tmp_path, log, no_backoff,
             os.truncate(path, 1 << 20) if change == "truncated" else path.unlink()
         rest, error = until_error(source, (StorageError, FileNotFoundError))
     found = flat(batch["id"].tolist() for batch in got + rest)
-    assert found == expected[: len(found)] and str(path) in str(error)
+    path.write_bytes(listed)
+    assert found == ids(path, steps=len(got + rest) + 1, **order)[: len(found)] and str(path) in str(error)
     assert change == "deleted" or "changed" in str(error)
 
 
@@ -163,7 +167,7 @@ for order in [{{}}, {{"indexed": True}}, {WINDOWS}]:
     lines = python("-c", code, *files, env=os.environ | {"AIOTFREC_BACKEND": "portable"}).stdout.splitlines()
     for line, order in zip(lines, [{"indexed": False}, {"indexed": True}, WINDOWS], strict=True):
         portable = json.loads(line)
-        for done in (0, 20):
+        for done in (0, 3):
             log.records = 0
             events, _ = outcome(files, state=portable[done - 1][1] if done else None, **order)
             assert json.loads(json.dumps(events)) == portable[done:] and log.records
@@ -175,12 +179,12 @@ import gc, os, sys
 sys.path.insert(0, {str(Path(__file__).parent.parent)!r})
 import aiotfrec, pytest, support
 log, limits = support.JobLog(pytest.MonkeyPatch()), aiotfrec.Limits(buffer_bytes=1 << 20)
-source = aiotfrec.stream(sys.argv[1:], support.ID, limits=limits, batch_size=10)
+source = aiotfrec.stream(sys.argv[1:], support.ID, limits=limits, batch_size=2)
 got = []
-for _ in range(4):
+for _ in range(2):
     got += [next(source) for _ in range(20)]
     if not (child := os.fork()):
-        kept = support.flat(batch["id"].tolist() for batch in got) == list(range(10 * len(got)))
+        kept = support.flat(batch["id"].tolist() for batch in got) == list(range(2 * len(got)))
         source.close()
         del source, got
         gc.collect()
