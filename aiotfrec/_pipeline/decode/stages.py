@@ -108,11 +108,18 @@ async def _reread(
     async def read(records: Channel[Raw], io: IOContext) -> None:
         ends.append(await item.reread(left, records, io))
 
+    # The coordinator outlives this call, so it must not see the error; see `OutputQueue.take_error`.
+    failures = []
     async with Coordinator() as pool.io.tasks:
-        decoding = start(pool.io, submit_decodes, start_reader(pool.io, read), pool)
-        async for columns in start(pool.io, collect_decodes, decoding, pool):
-            item.places += columns.places if isinstance(columns, ColumnBatch) else 0
-            await outbox.put(columns)
+        try:
+            decoding = start(pool.io, submit_decodes, start_reader(pool.io, read), pool)
+            async for columns in start(pool.io, collect_decodes, decoding, pool):
+                item.places += columns.places if isinstance(columns, ColumnBatch) else 0
+                await outbox.put(columns)
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures.pop()
     return ends[0]
 
 
