@@ -16,7 +16,7 @@ TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lig
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
 	$(addprefix stream/test_,batches freeing interrupts jobs))
 FUZZ_SECONDS ?= 60
-FUZZ_SEED ?= 0
+FUZZ_SEED ?= 10
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
