@@ -182,7 +182,8 @@ def test_s3(s3, cache, monkeypatch, capfd):
         sorted(flat(ids("s3://data/set", shuffle=True, shard=Shard(r, 3), **options) for r in range(3)))
         == ALL
     )
-    assert not (cache / "unused").exists()
+    copies, built = ({path.read_bytes() for path in (cache / name).iterdir()} for name in ("unused", "first"))
+    assert len(copies) == len(built) > len(copies & built)  # An entry says whether it came from a sidecar.
     wait_until(lambda: is_back_to(before))
     assert capfd.readouterr().err == ""
 
