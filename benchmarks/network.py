@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -73,6 +74,9 @@ def shuffle_and_cache(rounds):
 
 
 def stalls():
+    from servers import TOOLS
+
+    sys.path.append(str(TOOLS))
     import slowstore
 
     numbers, over, delay = itertools.count(), threading.Event(), None
@@ -120,5 +124,8 @@ def many_files(slow):
             ("the first shuffled batch of rank 0 of 8, cold index", shuffled),
             ("warm index", shuffled),
         ):
-            mount.look_up_names()
-            print_row(title, f"{timed(mount.path, steps=1, **options)[0]:.2f}")
+            seconds = []
+            for _ in range(1 if "cold" in title else 3):
+                mount.look_up_names()
+                seconds.append(timed(mount.path, steps=1, **options)[0])
+            print_row(title, f"{statistics.median(seconds):.2f}")

@@ -53,7 +53,7 @@ async def load_table(
         if file.records is not None:
             check_count(file, index.records, skip)
     known = {
-        file: replace(file, compression=index.compression) for file, index in zip(files, indexes, strict=True)
+        file: file.with_compression(index.compression) for file, index in zip(files, indexes, strict=True)
     }
     blocks = [FileBlocks(i.offsets, i.counts, i.end, i.compression == "none") for i in indexes]
     return BlockTable.of(blocks), [known[file] for file in files], [index.sample for index in indexes]
@@ -113,7 +113,8 @@ class _Indexer:
 
     async def run(self, head_start: float) -> None:
         with self._io.metrics.waits["read"]:
-            parts = await map_parallel(self._from_cache, _groups(self._files, _GROUP_ENTRIES), 2)
+            # In turn: beside the parsing of one group, each call for the next would wait for the GIL.
+            parts = [await self._from_cache(group) for group in _groups(self._files, _GROUP_ENTRIES)]
         if unknown := [file for part in parts for file in part]:
             reporter = self._io.tasks.spawn(report_progress(self._io, unknown, self.found), "progress")
             try:

@@ -11,6 +11,8 @@ from .._errors import logger
 from .._format.framing.index import SIDECAR_SUFFIX
 from .._storage.files import File
 
+_FIRST_BYTES = 4096
+
 
 def cache_folder() -> str:
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
@@ -28,8 +30,12 @@ class IndexCache:
 
     def load(self, file: File) -> bytes:
         try:
-            with open(self._path(file), "rb", buffering=0) as entry:
-                return entry.read()
+            fd = os.open(self._path(file), os.O_RDONLY)  # `open` makes twice the calls.
+            try:
+                data = os.read(fd, _FIRST_BYTES)
+                return data if len(data) < _FIRST_BYTES else data + os.read(fd, os.fstat(fd).st_size)
+            finally:
+                os.close(fd)
         except OSError:
             return b""
 

@@ -66,7 +66,7 @@ def is_passed_over(folder: str, part: str) -> bool:
 
 def split_suffix(path: str) -> tuple[str, str]:
     """Split "train.tfrecord.gz" into "train" and ".tfrecord.gz"."""
-    match = _DATA_SUFFIX.search(path)
+    match = _DATA_SUFFIX.search(path, len(path) - len(".tfrecords.deflate"))
     assert match
     return path[: match.start()], match[0]
 

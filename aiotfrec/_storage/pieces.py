@@ -12,6 +12,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import random
 import re
 import shutil
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ class PieceFolder:
 
     def __init__(self, cache: Cache) -> None:
         self._folder, self._max_bytes = os.fsdecode(cache.folder), cache.max_bytes
-        self._has_counted = False
+        self._has_counted, self._random = False, random.Random()
 
     def open(self) -> int:
         """Make the folder, or check that it is a cache. Return its device."""
@@ -94,23 +95,26 @@ class PieceFolder:
         return f"{self._folder}/{name}/{version}."
 
     def _write(self, folder: str, start: int, data: memoryview) -> bool:
-        path = f"{folder}/{start}-{len(data)}"
-        if not os.path.isdir(folder):
+        path, size = f"{folder}/{start}-{len(data)}", len(data)
+        if not (is_there := os.path.isdir(folder)):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
             self._drop_other_versions(folder)
         with self._ledger() as ledger:
-            if not self._has_room(ledger, len(data) + _OVERHEAD_BYTES):
+            if not self._has_room(ledger, size + _OVERHEAD_BYTES):
                 return False
-            for each in (os.path.dirname(folder), folder):
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(each, 0o700)
-            unfinished = f"{path}.{os.urandom(4).hex()}"
+            for each in () if is_there else (os.path.dirname(folder), folder):
+                os.makedirs(each, 0o700, exist_ok=True)
+            unfinished = f"{path}.{self._random.getrandbits(32):x}"
             fd = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            with open(fd, "wb") as piece:
-                piece.write(data)
+            try:
+                while data:
+                    data = data[os.write(fd, data) :]
+            finally:
+                os.close(fd)
             os.rename(unfinished, path)
         except OSError as error:
-            self._drop([_Piece(start, start + len(data), unfinished, False)])
+            self._drop([_Piece(start, start + size, unfinished, False)])
             if error.errno != errno.ENOENT:  # Another process has stored these bytes, or another version.
                 raise
         return True
@@ -149,7 +153,6 @@ class PieceFolder:
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int | None]:
         """Lock the count of bytes, against other threads too. Without `max_bytes` there is none."""
-        os.makedirs(self._folder, 0o700, exist_ok=True)
         if self._max_bytes is None:
             yield None
             return

@@ -80,6 +80,11 @@ def test_a_broken_index_is_rebuilt(files, cache, builds, harm):
     assert len(builds) == 2
 
 
+def test_a_long_entry_is_read_whole(files, builds, monkeypatch):
+    monkeypatch.setattr("aiotfrec._dataset.index_cache._FIRST_BYTES", 70)
+    assert (count(files[0]), count(files[0]), len(builds)) == (30, 30, 1)
+
+
 def test_a_stale_cache_entry_is_noticed(tmp_path):
     """Also where the time was kept, and the sample cannot see the change."""
     big = [bytes(100_000)] * 2

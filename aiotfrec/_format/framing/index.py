@@ -32,7 +32,7 @@ def sample_digest(pieces: list[bytes]) -> bytes:
     return hashlib.blake2b(b"".join(pieces), digest_size=DIGEST_BYTES).digest()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed; `frozen` would slow a start among many files.
 class FileIndex:
     """One file's index: for each block, its first record's offset and its number of records."""
 
@@ -79,8 +79,9 @@ def parse_index(data: bytes, size: int, key: bytes | None, sample: bytes | None 
         return None
     offsets = np.frombuffer(data, "<i8", blocks, _HEADER.size).astype(np.int64)
     counts = np.frombuffer(data, "<u4", blocks, _HEADER.size + 8 * blocks).astype(np.int64)
-    in_order = (offsets.item(0) == 0 and offsets.item(-1) < end) if blocks else end == 0
-    if not in_order or np.count_nonzero(counts) < blocks or np.count_nonzero(offsets[1:] <= offsets[:-1]):
+    if not ((offsets.item(0) == 0 and offsets.item(-1) < end and counts.item(0)) if blocks else end == 0):
+        return None
+    if blocks > 1 and ((counts == 0).any() or (offsets[1:] <= offsets[:-1]).any()):
         return None
     return FileIndex(_COMPRESSIONS[compression], offsets, counts, end, its_key if sample is None else sample)
 
