@@ -12,15 +12,19 @@ PYTHON_HEADERS = -I"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("in
 SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
 INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q -ra --durations 10
 MOUNT_TESTS := tests/integration/test_object_mounts.py
+STORAGE_TESTS := $(patsubst %,tests/integration/test_%.py,clouds real_storage services uploads writing_without_rename)
 TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
 	$(addprefix stream/test_,batches freeing interrupts jobs))
+# Where the two back ends have code of their own. `make test PORTABLE_TESTS=tests` runs all on both.
+PORTABLE_TESTS ?= tests/format $(patsubst %,tests/%.py,test_arrow test_tfds order/test_golden rows/test_bucket rows/test_pack \
+	$(addprefix stream/test_,batches damage inference) $(addprefix storage/test_,fast_verify faults reads writing writing_rows))
 FUZZ_SECONDS ?= 60
 FUZZ_SEED ?= 10
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-storage test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -28,7 +32,7 @@ demo: $(VENV)/.demo
 # Without a compiler the first run, too, is on the portable back end.
 test: $(VENV)/.test
 	AIOTFREC_BACKEND=$(if $(CI),native) $(RUN) -m pytest -q -n auto --maxprocesses 4
-	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4
+	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4 $(PORTABLE_TESTS)
 
 # A short run without the GIL; `test-wheel` makes the whole one. These extensions have file names of their own.
 test-free-threaded:
@@ -52,16 +56,19 @@ test-wheel: dist
 	tests/other-pythons $(PYTHONS)
 
 # A mount's daemon fetches more while its reader is held up, so those tests have the machine to themselves.
-# The other two parts run side by side, each in a network of its own, since the servers' ports are fixed.
+# The other parts run two at a time, each in a network of its own, since the servers' ports are fixed.
 test-integration: $(VENV)/.test dist
 	$(INTEGRATION) $(MOUNT_TESTS)
-	$(MAKE) -j2 --output-sync test-trainers test-oracles
+	$(MAKE) -j2 --output-sync test-storage test-trainers test-oracles
+
+test-storage: $(VENV)/.test $(VENV)/.peers
+	$(INTEGRATION) $(STORAGE_TESTS)
 
 test-trainers: $(VENV)/.test $(VENV)/.peers
 	$(INTEGRATION) $(TRAINER_TESTS)
 
 test-oracles: $(VENV)/.test $(VENV)/.peers
-	$(INTEGRATION) $(filter-out $(MOUNT_TESTS) $(TRAINER_TESTS),$(wildcard tests/integration/test_*.py))
+	$(INTEGRATION) $(filter-out $(MOUNT_TESTS) $(STORAGE_TESTS) $(TRAINER_TESTS),$(wildcard tests/integration/test_*.py))
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -76,7 +76,7 @@ static void write_file(const char *path) {
     FILE *out = fopen(path, "wb");
     assert(out && fwrite(content, offsets[RECORDS], 1, out) && !fclose(out) && !stat(path, &status));
     uint64_t modified = (uint64_t)status.st_mtim.tv_sec * 1000000000u + (uint64_t)status.st_mtim.tv_nsec;
-    file = (tfr_file){path, offsets[RECORDS], modified, status.st_ino, 0};
+    file = (tfr_file){path, offsets[RECORDS], modified, status.st_ino, 0, 0};
 }
 
 typedef enum { DECODE, SKIM, KEEP, IN_MEMORY, KINDS } job_kind;
