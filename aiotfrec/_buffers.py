@@ -43,6 +43,11 @@ class BufferPool:
         self._lent[id(watch)] = watch, memory
         return lease if isinstance(shape, int) else lease.reshape(shape)
 
+    def keep(self, turnover_bytes: int) -> None:
+        """Change that figure, and free what is idle beyond it."""
+        self._keep_bytes = _IDLE_BYTES + turnover_bytes
+        self._free(self._idle_bytes() - self._keep_bytes)
+
     def close(self) -> None:
         """Free the idle memory, and let what is lent be freed as usual."""
         self._lent.clear()

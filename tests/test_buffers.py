@@ -3,7 +3,9 @@ import weakref
 
 import pytest
 
+import aiotfrec
 from aiotfrec._buffers import BufferPool, HeapAnchors
+from aiotfrec._io.memory import Memory
 
 MIB = 1 << 20
 
@@ -38,3 +40,18 @@ def test_anchors_keep_the_latest_values_within_their_bounds(size, kept):
     list(map(anchors.add, values))
     after = list(map(sys.getrefcount, values))
     assert [new - old for new, old in zip(after, before, strict=True)] == [0] * (40 - kept) + [1] * kept
+
+
+@pytest.mark.skipif(aiotfrec.backend != "native", reason="only the native back end has jobs")
+def test_once_jobs_fill_the_windows_the_readers_pool_keeps_none():
+    def idle_after_a_window():
+        window = [memory.buffers.empty(8 << 20) for _ in range(16)]
+        del window
+        return memory.buffers._idle_bytes() >> 20
+
+    memory = Memory(aiotfrec.Limits(), 128 << 20)
+    assert idle_after_a_window() == 128
+    memory.read_by(jobs=True)
+    assert memory.buffers._idle_bytes() >> 20 == idle_after_a_window() == 32
+    memory.read_by(jobs=False)
+    assert idle_after_a_window() == 128

@@ -52,7 +52,18 @@ class Memory:
         self.arrays: BufferPool = whole.arrays if whole else BufferPool()  # for batches
         keep_bytes = window_bytes + window_bytes // 4 + limits.prefetch * 2 * self.roomy_bytes
         self.heap: Any = whole.heap if whole else kernels.Heap(keep_bytes) if backend == "native" else None
+        self._whole, self._window_bytes, self._jobs_read = whole, window_bytes, False
+        self._heap_bytes = keep_bytes
         self.anchors: HeapAnchors = whole.anchors if whole else HeapAnchors()
+
+    def read_by(self, jobs: bool) -> None:
+        """Say who fills the windows. Only that one's pool may keep a window idle, or there would be three."""
+        if self._whole:
+            self._whole.read_by(jobs)
+        elif jobs != self._jobs_read:
+            self._jobs_read = jobs
+            self.buffers.keep(0 if jobs else self._window_bytes + self._total // 4)
+            self.heap.keep(min(self._heap_bytes, 1 << 62) if jobs else 8 * self.group_bytes)
 
     def read_ahead_bytes(self, width: int) -> int:
         """Return how far to read ahead. Plain files that are read one by one get the inflaters' share too."""

@@ -49,7 +49,7 @@ class JobPolicy:
     """Says when a source's files are left to jobs. Each time that they give up, they pause for longer."""
 
     def __init__(self, io: IOContext, files: Sequence[File], allowed: bool) -> None:
-        self._storage = io.storage
+        self._storage, self._memory = io.storage, io.memory
         self._cache = _cache_of(io, files[0]) if files else None
         self.allowed = allowed and backend == "native"
         self.allowed &= all(
@@ -76,6 +76,8 @@ class JobPolicy:
         """Count what the ordinary readers have read."""
         self._left_bytes -= size
         self.allowed &= compression in ("none", "auto")
+        if self.allowed:
+            self._memory.read_by(jobs=False)
 
 
 def _cache_of(io: IOContext, file: File) -> ReadCache | None:
@@ -130,6 +132,7 @@ async def read_chunks(io: IOContext, ranges: Sequence[FileRange], most_bytes: in
             parts, size = [*parts, []], 0
         parts[-1].append(part)
         size += part.stop - part.start
+    io.memory.read_by(jobs=True)
     jobs = [read_job(io, part, most_bytes) for part in parts]
     with io.metrics.waits["read"]:
         if not await io.jobs.submit(jobs, urgent=False):

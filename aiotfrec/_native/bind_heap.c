@@ -26,6 +26,13 @@ static PyObject *close_heap(Heap *self, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *keep(Heap *self, PyObject *bytes) {
+    size_t keep_bytes = PyLong_AsSize_t(bytes);
+    if (PyErr_Occurred()) return NULL;
+    tfr_heap_keep(self->heap, keep_bytes);
+    Py_RETURN_NONE;
+}
+
 static PyObject *peak_bytes(Heap *self, PyObject *Py_UNUSED(nothing)) { return PyLong_FromSize_t(tfr_heap_peak(self->heap)); }
 
 static void free_heap(Heap *self) {
@@ -57,6 +64,7 @@ static void free_block(Block *self) {
 
 int tfr_add_memory_types(PyObject *module) {
     static PyMethodDef methods[] = {{"close", (PyCFunction)close_heap, METH_NOARGS, NULL},
+                                    {"keep", (PyCFunction)keep, METH_O, NULL},
                                     {"peak_bytes", (PyCFunction)peak_bytes, METH_NOARGS, NULL},
                                     {NULL, NULL, 0, NULL}};
     static PyType_Slot of_heap[] = {{Py_tp_new, new_heap}, {Py_tp_dealloc, free_heap}, {Py_tp_methods, methods}, {0, NULL}};

@@ -14,6 +14,7 @@
 #endif
 
 #define SMALLEST_BYTES (32 * 1024) /* malloc recycles smaller blocks well by itself. */
+#define MAPPED_BYTES (256 * 1024)  /* malloc would keep larger ones for good, in the arena of each thread. */
 #define HUGE_BYTES (4 << 20)
 #define CLASSES 400
 #define LINES 32 /* Columns start on different cache lines, or they would evict each other. */
@@ -49,16 +50,23 @@ static void *pop(tfr_heap *heap, unsigned size_class) {
     return memory;
 }
 
+/* `size` is that of the block's class, or 0. */
+static void give_back(void *memory, size_t size) {
+    ASAN_UNPOISON_MEMORY_REGION(memory, size);
+    if (size >= MAPPED_BYTES) munmap(memory, size);
+    else free(memory);
+}
+
 /* Unlock, and free idle blocks until no more than `keep_bytes` are left. */
 static void trim_and_unlock(tfr_heap *heap, size_t keep_bytes) {
     void *unwanted = NULL;
     for (unsigned size_class = 1; heap->idle_bytes > keep_bytes;) {
         void *memory = pop(heap, size_class);
-        if (memory) *(void **)memory = unwanted, unwanted = memory;
+        if (memory) *(void **)memory = unwanted, ((size_t *)memory)[1] = class_bytes(size_class), unwanted = memory;
         else size_class++;
     }
     unlock(heap);
-    for (void *next; unwanted; unwanted = next) next = *(void **)unwanted, free(unwanted);
+    for (void *next; unwanted; unwanted = next) next = *(void **)unwanted, give_back(unwanted, ((size_t *)unwanted)[1]);
 }
 
 tfr_heap *tfr_heap_new(size_t keep_bytes) {
@@ -78,6 +86,10 @@ void tfr_heap_release(tfr_heap *heap) {
 
 size_t tfr_heap_peak(const tfr_heap *heap) { return heap->peak_bytes; }
 
+void tfr_heap_keep(tfr_heap *heap, size_t keep_bytes) {
+    if (try_lock(heap)) trim_and_unlock(heap, heap->keep_bytes = keep_bytes);
+}
+
 void tfr_heap_close(tfr_heap *heap) {
     heap->closed = true;
     if (try_lock(heap)) trim_and_unlock(heap, 0);
@@ -96,8 +108,11 @@ static void *recycled(tfr_heap *heap, unsigned *size_class) {
     return NULL;
 }
 
-static void *fresh(size_t size) {
-    uint8_t *memory = malloc(size);
+static void *fresh(size_t size, bool has_class) {
+    uint8_t *memory = has_class && size >= MAPPED_BYTES
+                          ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                          : malloc(size);
+    if (memory == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
     size_t lead = -(uintptr_t)memory % 4096;
     if (memory && size >= HUGE_BYTES) madvise(memory + lead, (size - lead) / 4096 * 4096, MADV_HUGEPAGE);
@@ -112,7 +127,7 @@ bool tfr_block_grow(tfr_heap *heap, tfr_block *block, size_t used, size_t size) 
     size_t total = size + 64 + (size < SMALLEST_BYTES ? 0 : 64 * LINES);
     tfr_block grown = {.size_class = heap && total > SMALLEST_BYTES ? class_of(total) : 0};
     if (grown.size_class) grown.memory = recycled(heap, &grown.size_class), total = class_bytes(grown.size_class);
-    if (!grown.memory && !(grown.memory = fresh(total))) return false;
+    if (!grown.memory && !(grown.memory = fresh(total, grown.size_class))) return false;
     lead += -(uintptr_t)grown.memory % 64;
     grown.data = (uint8_t *)grown.memory + lead;
     grown.capacity = grown.size_class ? total - lead : size;
@@ -135,14 +150,14 @@ void tfr_block_free(tfr_block *block) {
         size_t size = class_bytes(block->size_class);
         if (!heap->closed && heap->idle_bytes + size <= heap->keep_bytes) {
             ASAN_POISON_MEMORY_REGION(block->memory, size);
-            ASAN_UNPOISON_MEMORY_REGION(block->memory, sizeof(void *));
+            ASAN_UNPOISON_MEMORY_REGION(block->memory, sizeof(void *) + sizeof(size_t));
             *(void **)block->memory = heap->idle[block->size_class];
             heap->idle[block->size_class] = block->memory, heap->idle_bytes += size;
             block->memory = NULL;
         }
         unlock(heap);
     }
-    free(block->memory);
+    if (block->memory) give_back(block->memory, block->size_class ? class_bytes(block->size_class) : 0);
     tfr_heap_release(heap);
     *block = (tfr_block){0};
 }

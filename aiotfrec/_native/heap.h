@@ -22,6 +22,9 @@ typedef struct {
 
 /* Return a heap with one hold, that keeps up to `keep_bytes` idle; or NULL. */
 tfr_heap *tfr_heap_new(size_t keep_bytes);
+
+/* Change that limit, and free what is idle beyond it. If the heap is busy for long, nothing changes. */
+void tfr_heap_keep(tfr_heap *heap, size_t keep_bytes);
 tfr_heap *tfr_heap_hold(tfr_heap *heap);
 void tfr_heap_release(tfr_heap *heap);
 
