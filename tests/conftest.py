@@ -1,4 +1,5 @@
 import pytest
+from bucket import serving
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -11,6 +12,13 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def store(files):
+    """A bucket that serves the folder of the test's `files`."""
+    with serving(files[0].parent) as store:
+        yield store
 
 
 @pytest.fixture

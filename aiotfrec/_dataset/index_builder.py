@@ -1,7 +1,6 @@
 """Building one file's index from its headers."""
 
 import contextlib
-from dataclasses import replace
 
 from .._format.framing.frames import FRAME_BYTES, HEADER_BYTES, Buffer, header_length, scan
 from .._format.framing.index import FileIndex, IndexBuilder
@@ -40,7 +39,7 @@ async def build_index(
     if may_hop and header is None and _is_large(io, file):
         header = bytes((await io.storage.read(file, 0, HEADER_BYTES)).data)
     if may_hop and header and header_length(header) is not None:
-        file = replace(file, compression="none")
+        file = file.with_compression("none")
         offset, record = await _hop(io, file, header, builder)
     with contextlib.closing(readers.open(file, offset, record, skip=skip, check_payloads=skip)) as reader:
         while piece := await reader.next():

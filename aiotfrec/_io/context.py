@@ -146,7 +146,7 @@ async def list_files(io: IOContext, spec: FileSpec, whole: bool = True) -> list[
             way_out = "A list of files is read as it is given; in Python, this error's .files is that list"
             raise faults.error(files, way_out)
     if spec.compression != "auto":
-        files = [replace(file, compression=spec.compression) for file in files]
+        files = [file.with_compression(spec.compression) for file in files]
     if spec.known is None:
         return files
     for pattern, file in zip_longest(spec.patterns, files, fillvalue=None):

@@ -28,7 +28,7 @@ async def with_compression(io: IOContext, files: Sequence[File]) -> list[File]:
         if file.compression != "auto":
             return file
         head = await io.storage.read_range(file, 0, _HEAD_BYTES)
-        return replace(file, compression=detect_compression(head))
+        return file.with_compression(detect_compression(head))
 
     return await map_parallel(detect, files, 4 if io.storage.fast else io.limits.readers)
 

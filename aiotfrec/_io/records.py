@@ -4,7 +4,6 @@ import copy
 from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -202,6 +201,6 @@ class RecordReader:
         self._io.metrics.retries += 1
         self._stream.close()
         # At offset 0 the compression was detected from the same doubtful bytes, so that is done again.
-        file = replace(self.file, compression=self.compression) if doubt.offset else self.file
+        file = self.file.with_compression(self.compression) if doubt.offset else self.file
         self._stream = self._open_stream(file, doubt.offset, self._stop, True)
         self._reread_offset, self._resume, self._framer = doubt.offset, (doubt.offset, doubt.record), None

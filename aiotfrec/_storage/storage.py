@@ -61,7 +61,7 @@ class Storage:
         self._retry = RetryPolicy(limits, options, counters)
         self._downloads = DownloadCache(self._local, self._retry, self.threads)
         self._hedger = Hedger(counters)
-        self.cache = cache and ReadCache(cache, limits, buffers, counters, threads)
+        self.cache = ReadCache(cache, limits, buffers, counters, threads) if cache else None
         self.taps: dict[str, Callable[[int, memoryview], None]] = {}  # by address: each sees what `read` gets
         self._holds: Counter[File] = Counter()
         self._latencies: deque[float] = deque(maxlen=15)

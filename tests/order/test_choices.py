@@ -26,12 +26,6 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture
-def store(files):
-    with serving(files[0].parent) as store:
-        yield store
-
-
-@pytest.fixture
 def mounted(files, monkeypatch):
     devices = {files[0].stat().st_dev: ObjectMount(None, 64 * MIB)}
     return lambda: monkeypatch.setattr(

@@ -40,12 +40,6 @@ def files(tmp_path):
 
 
 @pytest.fixture
-def store(files):
-    with serving(files[0].parent) as store:
-        yield store
-
-
-@pytest.fixture
 def urls(store, files):
     return urls_of(store, files)
 

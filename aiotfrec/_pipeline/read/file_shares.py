@@ -94,7 +94,7 @@ def open_runs(
 
 def begun(file: File, offset: int) -> File:
     """Return a file of which a job has taken the records before `offset`. Only a plain one has any."""
-    return replace(file, compression="none") if offset else file
+    return file.with_compression("none") if offset else file
 
 
 async def next_chunk(
