@@ -190,6 +190,16 @@ def test_only_the_commands_that_look_take_half_a_set(cli, tmp_path):
         assert "data-1-of-2" in cli(command, tmp_path, status=2)
 
 
+@pytest.mark.parametrize("names", [("a.tfrecord", "a.tfrecord.gz"), ("a-0-of-3", "a-2-of-3")])
+def test_inspect_suggests_a_call_that_runs_on_a_set_that_is_not_whole(cli, tmp_path, names):
+    for count, name in enumerate(names, 1):
+        write(tmp_path / name, map(example, range(count)))
+    snippet = cli("inspect", tmp_path, "--json")[0]["snippet"]
+    exec(snippet, pasted := {})
+    assert "not one whole data set" in snippet
+    assert [batch["id"].tolist() for batch in pasted["batches"]] == [[0, 1]]
+
+
 def test_inspect_suggests_one_split_of_a_tfds_folder(cli, tmp_path):
     splits = [{"name": name, "shardLengths": ["1"]} for name in ("test", "train")]
     (tmp_path / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": splits}))

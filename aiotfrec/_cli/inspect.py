@@ -14,7 +14,9 @@ from .._format.framing.records import Chunk
 from .._io.context import IOContext
 from .._io.decompress import with_compression
 from .._io.records import RecordReaders
-from .._listing.faults import tfds_splits
+from .._listing.faults import find_faults, tfds_splits
+from .._listing.find import find_files
+from .._shown import visible
 from .._spec.files import FileSpec
 from .._storage.files import File
 from .._storage.urls import public
@@ -36,6 +38,7 @@ class _Findings:
     whole: bool
     damage: DataLossError | None
     tfds_splits: dict[str, list[str]]  # of each TFDS folder that the files are in
+    faults: list[str]  # why they are not one whole data set
 
 
 @command()
@@ -45,7 +48,7 @@ def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None)
     """Describe the files and their features."""
     if images:
         check_target(images)
-    found = run_job(spec, "Reading", partial(_look, everything), whole=False)
+    found = run_job(spec, "Reading", partial(_look, spec, everything), whole=False)
     stats = found.stats
     if found.damage and not stats.records:
         raise found.damage
@@ -76,9 +79,11 @@ def inspect(spec: FileSpec, as_json: bool, everything: bool, images: str | None)
         raise found.damage
 
 
-async def _look(everything: bool, io: IOContext, files: list[File]) -> _Findings:
+async def _look(spec: FileSpec, everything: bool, io: IOContext, files: list[File]) -> _Findings:
     files = await with_compression(io, files)
-    found = _Findings(files, DatasetStats(), True, None, await tfds_splits(io.storage, files))
+    faults = await find_faults(io.storage, await find_files(io.storage, spec.patterns))
+    splits = await tfds_splits(io.storage, files)
+    found = _Findings(files, DatasetStats(), True, None, splits, faults.problems())
     if not everything:
         sample = await take_sample(io, files)
         for chunk in sample.chunks:
@@ -108,17 +113,22 @@ def _snippet(spec: FileSpec, found: _Findings) -> str:
         # Whoever picks some shards of one split gets a call for just those.
         if len(splits) > 1 or list(map(os.path.normpath, patterns)) == [os.path.normpath(folder)]:
             return _tfds_snippet(folder, splits)
+    head = "import aiotfrec\n"
+    if found.faults:  # A call for all of them would raise.
+        patterns = [max(found.files, key=lambda file: file.size).path]
+        head += "\n# This reads only the largest file, since they are not one whole data set:\n"
+        head += "".join(f"# {visible(problem)}\n" for problem in found.faults)
     files = repr(patterns[0] if len(patterns) == 1 else patterns)
     try:
         schema = found.stats.schema(found.whole)
     except DecodeError:
-        return f"import aiotfrec\n\nbatches = aiotfrec.records({files})"
+        return f"{head}\nbatches = aiotfrec.records({files})"
     arguments = [files, "features"] + ["sequence_features=sequence_features"] * bool(schema.sequence_features)
     arguments += ["on_corrupt='skip'"] * (found.stats.examples < found.stats.records)
     call = f"batches = aiotfrec.stream({', '.join(arguments)})"
     if len(call) > 80:
         call = "batches = aiotfrec.stream(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
-    return f"import aiotfrec\n{schema}\n{call}"
+    return f"{head}{schema}\n{call}"
 
 
 def _between(bounds: Any, show: Any = "{:,}".format) -> str:

@@ -34,8 +34,8 @@ class Faults:
     def __bool__(self) -> bool:
         return bool(self.missing or self.duplicates or self.others)
 
-    def error(self, files: Sequence[File], way_out: str) -> FileSetError:
-        """Name the first fault of each kind. `way_out` says how to take the files as they are."""
+    def problems(self) -> list[str]:
+        """Word the first fault of each kind."""
         problems = [*map(duplicate_text, self.duplicates[:1]), *self.others[:3]]
         if self.missing:
             count = f"{len(self.missing)}{' or more' * (len(self.missing) == _MAX_MISSING)}"
@@ -44,9 +44,12 @@ class Faults:
                 f"{os.path.dirname(self.missing[0]) or '.'} lacks {count} of its shards "
                 f"({names.listed(self.missing)}); write or copy the set again",
             )
-        return FileSetError(
-            f"the files are not one whole data set: {'. Also, '.join(problems)}. {way_out}", as_given(files)
-        )
+        return problems
+
+    def error(self, files: Sequence[File], way_out: str) -> FileSetError:
+        """`way_out` says how to take the files as they are."""
+        problems = ". Also, ".join(self.problems())
+        return FileSetError(f"the files are not one whole data set: {problems}. {way_out}", as_given(files))
 
 
 def duplicate_text(versions: list[str]) -> str:

@@ -110,7 +110,7 @@ class Decoder:
         self._read_lists = self._known is not None or sequence_features is not None
         self._engine = _ENGINES[engine](self.fields, self._read_lists, self._known)
         # A job can do all of the work on the values, and what is left is quick enough for the loop.
-        self.suits_jobs = engine == "native" and all(map(self._is_plain, self.fields))
+        self.suits_jobs = isinstance(self._engine, NativeEngine) and all(map(self._is_plain, self.fields))
 
     @property
     def only_slices(self) -> bool:
