@@ -76,6 +76,10 @@ class StorageError(TFRecordError, OSError):
         return _located(self.problem, self.path)
 
 
+class DeletedError(StorageError, FileNotFoundError):
+    """A file that was listed is gone. Callers may catch it as either of its bases."""
+
+
 class OutOfRangeError(TFRecordError):
     """A queue is closed and holds too few items; or a producer has no more to give."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from .._errors import StorageError
+from .._errors import DeletedError, StorageError
 from .._shown import SECRET_NAME
 from .files import ChangedError
 from .urls import logins, public
@@ -146,11 +146,13 @@ def is_denied(error: BaseException) -> bool:
     return _reply(error).status in (401, 403) or isinstance(error, PermissionError)
 
 
-def final_error(error: Exception, path: str, attempts: int, secrets: list[str]) -> OSError:
+def final_error(error: Exception, path: str, attempts: int, secrets: list[str], listed: bool = False) -> OSError:
     """Return the error for the caller. It must not be chained to `error`, which can hold secrets."""
     shown, text, status = public(path), describe(error, path, secrets), _reply(error).status
     if isinstance(error, ChangedError) or status in (412, 416):
         return StorageError(f"the file changed while it was being read: {text}", shown, errno.ESTALE)
+    if listed and is_missing(error):
+        return DeletedError("No such file: it was deleted while it was being read", shown, errno.ENOENT)
     if is_missing(error):
         return FileNotFoundError(errno.ENOENT, "No such file", shown)
     if is_denied(error):

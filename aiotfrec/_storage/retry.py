@@ -94,7 +94,7 @@ class RetryPolicy:
             if file:
                 file.backend.forget(file)  # A stale handle is only cured by opening the file again.
             if attempts > self._limits.retries or not failures.is_transient(failure):
-                raise failures.final_error(failure, path, attempts, self._secrets)
+                raise failures.final_error(failure, path, attempts, self._secrets, file is not None)
             self._counters.retries += 1
             logger.info("%s: %s; trying again", public(path), failures.describe(failure, path, self._secrets))
             await asyncio.sleep(pause_seconds(failure, attempts))
