@@ -24,7 +24,7 @@ FUZZ_SEED ?= 10
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-storage test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-rows bench-tables clean
+.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-storage test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-live bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
@@ -127,6 +127,9 @@ bench-trainers: $(VENV)/.peers
 
 bench-limits: $(VENV)/.peers
 	$(RUN) benchmarks/limits.py $(ARGS)
+
+bench-live: $(VENV)/.peers
+	$(RUN) benchmarks/live.py $(ARGS)
 
 bench-rows: $(VENV)/.peers
 	$(RUN) -m pip install -q grain

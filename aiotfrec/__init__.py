@@ -45,7 +45,8 @@ if TYPE_CHECKING:
     from ._io.metrics import SourceStats, StageStats, Stats
     from ._parse import decode_images, decode_raw, parse_example, parse_sequence_example, parse_single_example
     from ._random_access import IndexedRecords, open_indexed
-    from ._spec.sources import Mix, Source
+    from ._shard_writer import AsyncShardWriter, ShardWriter
+    from ._spec.sources import Follow, Mix, Source
     from ._stream import Stream
     from ._tasks.coordinator import Coordinator
     from ._tasks.queues import FIFOQueue, RandomShuffleQueue
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "AsyncShardWriter",
     "AsyncTFRecordWriter",
     "Bucket",
     "BytesList",
@@ -73,6 +75,7 @@ __all__ = [
     "FixedLenFeature",
     "FixedLenSequenceFeature",
     "FloatList",
+    "Follow",
     "ImageFeature",
     "IndexedRecords",
     "Int64List",
@@ -89,6 +92,7 @@ __all__ = [
     "Schema",
     "SequenceExample",
     "Shard",
+    "ShardWriter",
     "Shuffle",
     "Source",
     "SourceStats",
@@ -126,7 +130,7 @@ _LAZY = {
     "Int64List SequenceExample",
     "_parse": "decode_images decode_raw parse_example parse_sequence_example parse_single_example",
     "_io.metrics": "SourceStats StageStats Stats",
-    "_spec.sources": "Mix Source",
+    "_spec.sources": "Follow Mix Source",
     "_random_access": "IndexedRecords open_indexed",
     "_entry": "records stream",
     "_stream": "Stream",
@@ -134,6 +138,7 @@ _LAZY = {
     "_tasks.coordinator": "Coordinator",
     "_tasks.queues": "FIFOQueue RandomShuffleQueue",
     "_tasks.runner": "QueueRunner",
+    "_shard_writer": "AsyncShardWriter ShardWriter",
     "_writer": "AsyncTFRecordWriter TFRecordWriter awrite_shards write_shards",
 }
 _ADAPTERS = ("arrow", "inputs", "ray", "tfds", "torch", "transformers")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # A TypeVar has no default before Python 3.13, and only a typ
 else:
     Columns, Payloads = TypeVar("Columns"), TypeVar("Payloads")
 
-Input: TypeAlias = Union[Files, "aiotfrec.Source", "aiotfrec.Mix"]
+Input: TypeAlias = Union[Files, "aiotfrec.Follow", "aiotfrec.Source", "aiotfrec.Mix"]
 
 
 @overload
@@ -49,10 +49,10 @@ def stream(
 ) -> "aiotfrec.Stream[Any]":
     """Stream the Examples in TFRecord files as batches: dicts of numpy arrays.
 
-    files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Source` or a `Mix`.
+    files: a path, glob, folder, `name@N` or URL, or a list of these; or a `Follow`, a `Source` or a `Mix`.
     features, sequence_features: names to features. With neither, they are inferred.
     epochs: None repeats for ever. A batch spans two epochs only in a row stream, which is one with
-        filter, map, flat_map, pack, bucket or a Mix.
+        filter, map, flat_map, pack, bucket, a Mix or a Follow.
     first_epoch: the number of the first epoch, which picks its order. None: as in the state, or 0.
     steps: stop after this many batches in all, counted across resumes.
     drop_remainder: leave out each epoch's last batch if it is short.
@@ -72,6 +72,8 @@ def stream(
     state: continue from a `state_dict()`, or from a list with that of each rank.
     transform: a function of a batch. A plain one runs on threads, a coroutine function on
         your loop. If it has a parameter `rng`, it gets a generator that resumes exactly.
+    concurrency: how many calls of the transform run at once, for one that mostly waits.
+    ordered: False gives the transform's results as they finish. The state then holds the batches in flight.
     compression: "auto" (by content, for each file), "none", "gzip" or "zlib".
     on_corrupt: "raise", or "skip" to log, count and leave out bad records.
     storage_options: for fsspec.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from ._io.metrics import Metrics, SourceStats, Stats
 from ._order.row_state import RowState
 from ._order.state import State
+from ._pipeline.finish.in_flight import Landing, state_after
 from ._pipeline.finish.transform import Transform
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
@@ -52,7 +53,8 @@ class Stream(Generic[Batch]):
     @property
     def step(self) -> int | None:
         """The number of the last batch received, from 0, across epochs and resumes."""
-        return (self._output.last or self._output.state).step
+        received = last.step + 1 if (last := self._output.last) else self._spec.batches_received
+        return received - 1 if received else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position just after the last batch you received, ready for JSON.
@@ -60,21 +62,25 @@ class Stream(Generic[Batch]):
         Pass it as `state=` to get exactly the batches that would have followed. A batch that
         was only prefetched does not count. It does no I/O, and still works after closing.
         """
-        last, state = self._output.last, self._output.state
-        if last:
-            state = dataclasses.replace(state, position=last.after(), epoch=last.epoch, step=last.step)
-        return state.to_dict()
+        last, start, flight = self._output.last, self._output.state, self._spec.flight
+        if isinstance(last, Landing) and flight is not None:
+            return last.saved(start, flight)
+        return state_after(last, start).to_dict() if last else self._spec.start_state(start)
 
     def stats(self) -> Stats:
         """Return what the stream has done so far, and what holds it back."""
         last, start = self._output.last, self._output.state
         stats = self._metrics.snapshot(rows_received(self))
-        if not (self._spec.is_mix and isinstance(start, RowState)):
+        if not ((self._spec.is_mix or self._spec.follows) and isinstance(start, RowState)):
             return stats
         now = last.after() if last else start.position
         sources = dict.fromkeys(self._spec.sources, SourceStats(0, self._spec.first_epoch))
         for name in sources.keys() & now.keys():
-            sources[name] = SourceStats(now[name].rows - start.position[name].rows, now[name].current_epoch)
+            source, taken = now[name], getattr(now[name].position.records, "taken", None)
+            waiting = self._metrics.arrived.get(name, 0) - taken.arrived if taken else 0
+            sources[name] = SourceStats(
+                source.rows - start.position[name].rows, source.current_epoch, waiting
+            )
         return dataclasses.replace(stats, sources=sources)
 
     def __repr__(self) -> str:

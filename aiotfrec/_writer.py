@@ -17,7 +17,7 @@ from ._storage.urls import public
 from ._tasks.notifier import running_loop
 from ._tasks.threads import DaemonPool
 from ._writing.outputs import Destination
-from ._writing.record_file import RecordFile, destination_of, writing_compression
+from ._writing.record_file import OneFile, RecordFile
 from ._writing.shard_set import ShardSet
 
 T = TypeVar("T")
@@ -30,43 +30,10 @@ def _path(path: PathLike) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
-class _OneFile:
-    """The file behind either writer. It is created by the thread that first uses it."""
-
-    def __init__(self, path: str, compression: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._path, self._compression = path, writing_compression(path, compression)
-        self.destination = destination_of(path, storage_options)
-        self._file: RecordFile | None = None
-
-    def get(self) -> RecordFile:
-        if not self._file:
-            self._file = RecordFile(self.destination, self._path, self._compression)
-            self._file.warn_if_forgotten()
-        return self._file
-
-    def add(self, payloads: list[bytes]) -> None:
-        records = self.get()
-        for payload in payloads:
-            records.add(frame(payload))
-
-    def complete(self) -> None:
-        self.get().finish()
-        self.get().publish()
-        self._file = None
-
-    def discard(self) -> None:
-        """Drop the file, unless it is complete, and let go of the destination."""
-        try:
-            if self._file:
-                self._file.discard()
-        finally:
-            self.destination.close()
-
-
 class TFRecordWriter:
     """Writes one file, which appears under its name only when it is closed without an error.
 
-    `path` may be a URL, with `storage_options` for its fsspec file system.
+    It makes its folder. `path` may be a URL, with `storage_options` for its fsspec file system.
     `compression` is "none", "gzip", "zlib", or "auto" to go by the suffix (.gz, .zz, .zlib, .deflate).
     Threads may share it: each `write` either raises, or puts its record in the file.
     """
@@ -77,7 +44,7 @@ class TFRecordWriter:
         self.path = _path(path)
         self._encoder = RowEncoder(public(self.path))
         self._lock = threading.RLock()  # Reentrant, since a signal handler may close the writer.
-        self._file: _OneFile | None = _OneFile(self.path, compression, storage_options)
+        self._file: OneFile | None = OneFile(self.path, compression, storage_options)
         try:
             self._open()
         except BaseException:
@@ -123,6 +90,19 @@ class TFRecordWriter:
                 file.discard()
 
 
+class LoopTurns:
+    """Keeps a caller that writes without a pause from holding up its loop."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    async def give(self) -> None:
+        if time.monotonic() > self._due:
+            running_loop()
+            await asyncio.sleep(0)
+            self._due = time.monotonic() + _TURN_SECONDS
+
+
 class _WritingThread:
     """Collects payloads on the caller's loop, and passes them to `sink`, in order, on one thread."""
 
@@ -135,7 +115,7 @@ class _WritingThread:
         self._shut_down = weakref.finalize(self, self._pool.shutdown)
         self._payloads: list[bytes] = []
         self._size = 0
-        self._turn_ends = 0.0
+        self._turns = LoopTurns()
         self._lock = threading.RLock()  # The tasks may be on the loops of several threads.
         self._closed = False
 
@@ -145,12 +125,7 @@ class _WritingThread:
             self._payloads.append(self._encoder.encode(record))  # Now, as the caller may reuse its arrays.
             self._size += len(self._payloads[-1]) + 64
             written = self.then(lambda: None) if self._size >= _BATCH_BYTES else None
-        if written:
-            await written
-        elif time.monotonic() > self._turn_ends:
-            running_loop()
-            await asyncio.sleep(0)
-            self._turn_ends = time.monotonic() + _TURN_SECONDS
+        await (written or self._turns.give())
 
     def then(self, function: Callable[[], T], last: bool = False) -> asyncio.Future[T]:
         """Write what was collected, then call `function`. Cancelling only ends the wait.
@@ -198,7 +173,7 @@ class AsyncTFRecordWriter:
         self, path: PathLike, compression: str = "auto", *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self.path = _path(path)
-        self._file = file = _OneFile(self.path, compression, storage_options)
+        self._file = file = OneFile(self.path, compression, storage_options)
         self._thread = _WritingThread(RowEncoder(public(self.path)), file.add, file.destination)
         self._ending = threading.Lock()  # The first to end the writer takes it, for good.
         self._ended: Future[None] = Future()

@@ -6,6 +6,7 @@ POST /predict takes {"image": [784 pixel values]}. GET /stats tells how far trai
 
 import argparse
 import asyncio
+import copy
 import dataclasses
 import json
 import os
@@ -35,17 +36,20 @@ class Trainer:
         self.batches = aiotfrec.stream(
             files, FEATURES, batch_size=128, shuffle=True, epochs=None, state=state
         )
+        self.state = self.batches.state_dict()
 
     async def train(self):
-        # There is no await between receiving a batch and learning from it, so whenever this task
-        # is cancelled, the model and the stream's state agree. The step is short enough for the loop.
+        # The stream counts a batch as soon as we have it, and a cancellation may come during the step.
+        # So the step works on a copy, and the model and the state are replaced together once it is done.
         async for batch in self.batches:
-            self.model.step(batch["image_raw"], batch["label"])
+            model = copy.deepcopy(self.model)
+            await asyncio.to_thread(model.step, batch["image_raw"], batch["label"])
+            self.model, self.state = model, self.batches.state_dict()
 
     def save(self):
         """Write both into one file, all at once."""
         unfinished = self.checkpoint.with_suffix(".unfinished.npz")
-        np.savez(unfinished, weights=self.model.weights, state=json.dumps(self.batches.state_dict()))
+        np.savez(unfinished, weights=self.model.weights, state=json.dumps(self.state))
         os.replace(unfinished, self.checkpoint)
 
     async def predict(self, request):
@@ -77,7 +81,7 @@ async def main(arguments):
     finally:
         trainer.save()
         await runner.cleanup()
-    print(f"saved step {trainer.batches.step}")
+    print(f"saved step {trainer.state['step']}")
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Workers(NamedTuple):
     serial: DaemonPool  # one thread, for decoding that holds the GIL
     inflate: DaemonPool
     transform: DaemonPool
+    waiting: DaemonPool  # for a transform with `concurrency`, which is what limits these
 
 
 class IOContext:
@@ -65,6 +66,7 @@ class IOContext:
             DaemonPool("decode", 1),
             DaemonPool("inflate", threads + 1, self.jobs.follow),  # One is often between two steps.
             DaemonPool("transform", threads),
+            DaemonPool("transform"),
         )
 
     async def free_dropped(self) -> None:

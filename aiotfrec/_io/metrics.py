@@ -26,6 +26,7 @@ class SourceStats:
 
     rows: int  # in the batches that you have received
     epoch: int  # of the last of them
+    files_waiting: int = 0  # of a `Follow`: those that have arrived, and are in no round that you have begun
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Stats:
     stages: figures for each stage. Their names may change between releases.
     truncated: rows that `Pack(overflow="truncate")` has cut short.
     padding: the share of padding in the rows that have been packed or bucketed, from 0 to 1.
-    sources: figures for each source of a `Mix`.
+    sources: figures for each source of a `Mix`; or for a lone `Follow`, whose name is "".
     cached_bytes: read from the `cache`, and so not in `bytes`.
     hedged: reads of URLs that stalled, and were sent a second time.
     """
@@ -98,6 +99,7 @@ class Metrics:
     def __init__(self) -> None:
         self.bytes = self.retries = self.skipped = self.repeated = self.truncated = 0
         self.cached_bytes = self.hedged = 0
+        self.arrived: dict[str, int] = {}  # the files that each `Follow` has counted
         self._packed = 0, 0
         self.waits = {
             name: Stopwatch() for name in ("read", "inflate", "frame", "decode", "transform", "deliver")

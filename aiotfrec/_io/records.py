@@ -9,7 +9,7 @@ from typing import Self
 
 from crc32c import crc32c
 
-from .._errors import DataLossError, logger, out_of_memory
+from .._errors import DataLossError, DeletedError, logger, out_of_memory
 from .._format.framing.framer import Bounds, Framer
 from .._format.framing.records import Chunk, CorruptRange
 from .._format.framing.resync import ResyncingParser
@@ -89,6 +89,7 @@ class RecordReader:
         self._skip, self._check_payloads, self._compact = skip, check_payloads, compact
         self.offset, self.record = offset, record  # of the next piece
         self.last_corrupt: CorruptRange | None = None
+        self.deleted = False  # whether that has ended it
         self._stream = open_stream(file, offset, stop, False)
         self._resume = offset, record  # where `_stream` starts
         self._framer: Framer | ResyncingParser | None = None
@@ -113,6 +114,12 @@ class RecordReader:
                 await self._advance()
             except MemoryError as error:
                 raise out_of_memory(error, f"{self.file.path}, from byte {self.offset}") from None
+            except DeletedError as error:
+                if not self.file.if_deleted:
+                    raise
+                self.file.if_deleted(error)
+                self.close()
+                self.deleted = True
         if not self._ready or self._needs_valid_record:
             self._raise_any_error()
             if self._stop is None:

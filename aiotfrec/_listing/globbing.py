@@ -103,11 +103,14 @@ def glob_path(pattern: str, only_folders: bool = False) -> list[str]:
             if not parent or _exists(parent + "/"):
                 found += [os.path.join(parent, ""), *_below(parent, only_folders, [_real(parent)])]
         elif glob.has_magic(name):
-            visible = [item for item in _names(parent) if name.startswith(".") or not item.startswith(".")]
-            for item in (item for item in visible if _fits(item, name)):
-                path = os.path.join(parent, item)
-                if not (is_passed_over(item, name) and os.path.isdir(path)):
-                    found.append(path)
+            fits, start = re.compile(fnmatch.translate(name)).match, os.path.join(parent, "")
+            found += [
+                start + item
+                for item in _names(parent)
+                if fits(item.removesuffix(SIDECAR_SUFFIX))
+                and (item[0] != "." or name[0] == ".")
+                and not (is_passed_over(item, name) and os.path.isdir(start + item))
+            ]
         elif _exists(path := os.path.join(parent, name)):
             found.append(path if name or "**" in pattern else parent)
             if name and not only_folders and _exists(path + SIDECAR_SUFFIX):

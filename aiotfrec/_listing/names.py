@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterable
 
 from .._format.framing.index import SIDECAR_SUFFIX
@@ -12,6 +13,7 @@ UNFINISHED_SUFFIX = ".unfinished"
 _SHARD = re.compile(
     r"(?P<stem>(.*[-_./])?)(?P<number>\d+)-of-(?P<total>\d{1,7})(?P<suffix>([^\d/][^/]*)?)", re.DOTALL
 )
+_TIMED_SHARD = re.compile(r"-\d{8}T\d{12}Z-[0-9a-f]{12}$")
 _DATA_SUFFIX = re.compile(r"(\.tfrecords?|\.tfrec|\.tfr)?(\.gz|\.gzip|\.zz|\.zlib|\.deflate)?$", re.I)
 _METADATA = re.compile(
     r"licen[cs]e|notice|readme|copying|authors|manifest|checksums|(md5|sha\d+)sums|.*~"
@@ -60,8 +62,9 @@ def is_hidden_metadata(name: str) -> bool:
 
 def is_passed_over(folder: str, part: str) -> bool:
     """Say whether `part` of a pattern, such as "*", matches a work folder without asking for one."""
-    asks = part.startswith((".", "_")) or _WORK_FOLDER.fullmatch(part)
-    return bool(_WORK_FOLDER.fullmatch(folder)) and not asks
+    return bool(_WORK_FOLDER.fullmatch(folder)) and not (
+        part.startswith((".", "_")) or _WORK_FOLDER.fullmatch(part)
+    )
 
 
 def split_suffix(path: str) -> tuple[str, str]:
@@ -78,6 +81,17 @@ def compression_of_suffix(path: str) -> str:
 
 def shard_name(stem: str, number: int, total: int, suffix: str) -> str:
     return f"{stem}-{number:05d}-of-{total:05d}{suffix}"
+
+
+def timed_shard_name(stem: str, microseconds: int, suffix: str) -> str:
+    """Return a new name for a `ShardWriter`. It sorts by the time, and has 48 random bits."""
+    seconds, fraction = divmod(microseconds, 1_000_000)
+    date = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+    return f"{stem}-{date}{fraction:06d}Z-{os.urandom(6).hex()}{suffix}"
+
+
+def is_timed_shard(path: str) -> bool:
+    return bool(_TIMED_SHARD.search(split_suffix(path)[0]))
 
 
 def parse_shard(path: str) -> re.Match[str] | None:

@@ -5,10 +5,11 @@ without an index. Ranks may then be in different epochs. So each keeps its own l
 the ranks of other streams share one count.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeAlias
 
 from .position import Position
+from .rounds import RoundFiles, Taken
 from .shares import Segment, cut, rank_in_turn
 
 
@@ -60,6 +61,7 @@ class Shares(NamedTuple):
     rank: int
     world_size: int
     group: OpenGroup | None = None  # that it starts with
+    files: RoundFiles | None = None  # if it is a round of a `Follow`
 
     @property
     def epoch(self) -> int:
@@ -84,6 +86,7 @@ class Backlog:
 
     legs: tuple[Leg | Shares, ...]
     next_epoch: int
+    taken: Taken | None = None  # Only a `Follow` has it. Its legs are its open rounds.
 
     @property
     def epoch(self) -> int:
@@ -122,7 +125,7 @@ class Backlog:
     def opening(self, group: OpenGroup | None) -> "Backlog":
         """Return the same records, which start with `group`."""
         first = [leg._replace(group=group) for leg in self.legs[:1]]
-        return Backlog((*first, *self.legs[1:]), self.next_epoch)
+        return replace(self, legs=(*first, *self.legs[1:]))
 
     def ending_at(self, end: int) -> "Backlog":
         """Return the same records, with those of the epochs before `end` first, for a run that ends there."""

@@ -16,7 +16,11 @@ def fingerprint(names: Sequence[str], sizes: Sequence[int]) -> dict[str, Any]:
 
 def check_files(saved: dict[str, Any], current: dict[str, Any], names: Sequence[str]) -> None:
     if saved["count"] != current["count"]:
-        raise ValueError(f"the state is for {saved['count']} files, but the stream has {current['count']}")
+        hint = "; to read a folder while files arrive in it, begin with aiotfrec.Follow(folder)"
+        raise ValueError(
+            f"the state is for {saved['count']} files, but the stream has {current['count']}"
+            + hint * (current["count"] > saved["count"])
+        )
     for aspect, word in (("names", "name (or place in the list)"), ("sizes", "size")):
         for number, group in enumerate(_groups(len(names))):
             if saved[aspect][number : number + 1] != [current[aspect][number]]:

@@ -35,19 +35,22 @@ class Position:
         return [self.epoch, self.window, self.next_run, self.rows, *nested]
 
 
-def check_window(start: Position, records: int, damage: str | None) -> Position:
+def check_window(start: Position, records: int, damage: str | None, may_drop: bool) -> Position:
     """Return the start of an unindexed shuffle window that has turned out to hold `records` intact ones.
 
     The permutation depends on their number. So a partly consumed window can only be resumed if it has
-    lost as many as it had when the state was saved.
+    lost as many as it had when the state was saved. Otherwise its rest is left out, if it `may_drop` that.
     """
     intact = records if damage else None
     if start.rows and start.intact != intact:
+        if may_drop:
+            return replace(start, intact=intact, rows=records)
         raise ValueError(
             f"the shuffle window that the state is in now has {records} intact records, which is not what "
             f"the state recorded ({damage or 'no damage is left'}), so resuming would lose some records and "
             f"repeat others. To read the window again, which repeats up to {start.rows}, set "
-            "state['position']['rows'] to 0. If the state is from a release that did not record damage, and "
+            "state['position']['rows'] to 0; a row stream has that in state['sources']. "
+            "If the state is from a release that did not record damage, and "
             f"the damage is older than the state, set state['position']['intact'] to {records}"
         )
     return replace(start, intact=intact)

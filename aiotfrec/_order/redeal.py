@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from .backlog import Backlog, Leg, OpenGroup, RecordPosition, Shares
 from .position import Position
+from .rounds import Taken
 from .shares import cut, rank_in_turn
 
 OldRanks: TypeAlias = Sequence[tuple[RecordPosition, OpenGroup | None]]
@@ -21,6 +22,13 @@ _RECENT_EPOCHS = 2  # Each of these is cut among all ranks. The older ones are c
 
 def redeal_files(ranks: OldRanks, rank: int, world_size: int) -> RecordPosition:
     """Without an index, all that an old rank has left of the epochs that were begun goes to one new rank."""
+    followed = [
+        (old.opening(group), old.taken) for old, group in ranks if isinstance(old, Backlog) and old.taken
+    ]
+    if followed:  # No round is dealt in advance, so only the open ones are left.
+        rounds = tuple(leg for old, _ in followed[rank::world_size] for leg in old.legs)
+        next_round = max(old.next_epoch for old, _ in followed)
+        return Backlog(rounds, next_round, Taken.joined([taken for _, taken in followed]))
     unread, next_epoch = _unread(ranks)
     legs = tuple(leg for old in unread[rank::world_size] for leg in old)
     return Backlog(legs, next_epoch) if legs else Position(next_epoch)

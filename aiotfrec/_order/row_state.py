@@ -145,7 +145,14 @@ def load_row_state(saved: Any) -> RowState:
 
 
 def _load_source(saved: Mapping[str, Any]) -> SourceState:
-    names = ("indexed", "subset", "filter", "map", "flat_map", *saved["order"].keys() & {"run_bytes"})
+    names = (
+        "indexed",
+        "subset",
+        "filter",
+        "map",
+        "flat_map",
+        *saved["order"].keys() & {"run_bytes", "follow"},
+    )
     order = load_order({name: saved["order"][name] for name in names})
     source = SourceState(
         order,
@@ -161,6 +168,8 @@ def _load_source(saved: Mapping[str, Any]) -> SourceState:
         load_fingerprint(saved["files"]),
         optional(saved["records"]),
     )
+    if ("follow" in order) != bool(getattr(source.position.records, "taken", None)):
+        raise ValueError("only the position of a Follow has `taken`, and each of those does")
     if not (
         0 <= source.weight < math.inf and source.since <= source.rows and math.isfinite(source.owed or 0)
     ):

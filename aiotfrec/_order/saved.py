@@ -1,6 +1,7 @@
 """The saved form of the parts that all states share. docs/states.md gives the format."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,18 +10,28 @@ from .._shown import shown
 from .backlog import Backlog, Leg, OpenGroup, RecordPosition, Shares
 from .migration import check_version, migrated
 from .position import Cursor, Position
+from .rounds import RoundFiles, Taken
 from .shares import Segment
 
 # As a state's `indexed`, it says that planning chose the index; None, that planning has yet to choose.
 # As a source's `run_bytes`, it says that planning has yet to choose. Without one, the shuffle's counts.
 AUTO = "auto"
+_LEFT_OUT = ("intact", None), ("checksums", ()), ("taken", None)
 
 
 def as_json(value: Any) -> Any:
     if isinstance(value, Shares):
-        value = value._asdict() | ({"start": value.epoch} if value.start == Position(value.epoch) else {})
-    elif isinstance(value, Position | Backlog):  # Only damage, and a cursor that was read, have these.
-        value = {k: v for k, v in vars(value).items() if (k, v) not in (("intact", None), ("checksums", ()))}
+        files, value = (
+            value.files,
+            value._asdict() | ({"start": value.epoch} if value.start == Position(value.epoch) else {}),
+        )
+        value = {name: item for name, item in value.items() if name != "files" or files}
+    elif isinstance(value, Position | Backlog):
+        value = {name: item for name, item in vars(value).items() if (name, item) not in _LEFT_OUT}
+    elif isinstance(value, RoundFiles):
+        return value.text
+    elif isinstance(value, Taken):
+        return {"files": value.text, "last": value.last}
     if isinstance(value, Mapping):
         return {name: as_json(item) for name, item in value.items()}
     return [as_json(item) for item in value] if isinstance(value, tuple | list) else value
@@ -33,12 +44,12 @@ def reading_state(saved: Any, of_rows: bool) -> Iterator[Mapping[str, Any]]:
     if ("sources" in saved) != of_rows:
         has, one = ("without", "one") if of_rows else ("with", "none")
         raise ValueError(
-            f"the state is for a stream {has} filter, map, flat_map, pack, bucket or Mix, "
+            f"the state is for a stream {has} filter, map, flat_map, pack, bucket, Mix or Follow, "
             f"but this one has {one}"
         )
     try:
         yield migrated(saved)
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
         raise ValueError(f"the state is damaged, or not from state_dict(): {shown(error)}") from None
 
 
@@ -79,10 +90,13 @@ def load_position(saved: Mapping[str, Any], indexed: Any, of_rows: bool) -> Reco
         _load_leg(*leg) if indexed and isinstance(leg, Sequence) else _load_shares(leg)
         for leg in saved["legs"]
     )
-    backlog = Backlog(legs, natural(saved["next_epoch"]))
+    taken = Taken.load(saved["taken"]["files"], saved["taken"]["last"]) if "taken" in saved else None
+    backlog = Backlog(legs, natural(saved["next_epoch"]), taken)
+    if any(isinstance(leg, Shares) and bool(leg.files) != bool(taken) for leg in legs):
+        raise ValueError("only the legs of a Follow have files, and all of those do")
     if any((leg.epoch + 1 if isinstance(leg, Leg) else leg.end) > backlog.next_epoch for leg in legs):
         raise ValueError("a leg lies past next_epoch")
-    return backlog if indexed or legs else Position(backlog.next_epoch)
+    return backlog if indexed or legs or taken else Position(backlog.next_epoch)
 
 
 def load_group(numbers: Sequence[Any] | None) -> OpenGroup | None:
@@ -138,4 +152,7 @@ def _load_shares(saved: Mapping[str, Any]) -> Shares:
     )
     world_size = load_world_size(saved["world_size"])
     rank = whole_number("a rank", saved["rank"], 0, world_size - 1)
-    return Shares(start, natural(saved["end"], start.epoch + 1), rank, world_size, load_group(saved["group"]))
+    end, group = natural(saved["end"], start.epoch + 1), load_group(saved["group"])
+    return Shares(
+        start, end, rank, world_size, group, RoundFiles.load(saved["files"]) if "files" in saved else None
+    )

@@ -8,7 +8,8 @@ or buckets; `ranks` evens out an evaluation.
 Each stage is a task of `io.tasks`. When the pipeline returns or is cancelled, all are cancelled with it.
 """
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +26,7 @@ from .decode.pool import DecoderPool
 from .decode.skip import end_epoch_before_error, skip_failures
 from .decode.stages import collect_decodes, submit_decodes
 from .finish.batch import cut_batches
+from .finish.in_flight import AnyState, FlightLog, rerun_batches
 from .finish.pad import pad_batches
 from .finish.ranks import refuse_rows_left, take_turns
 from .finish.row_batch import blank_of, cut_row_batches, unwrap_batches
@@ -34,6 +36,7 @@ from .output import Delivery, OutputQueue
 from .planning import SourcePlan, plan_records, plan_rows
 from .read.block_order import read_blocks
 from .read.file_order import read_files
+from .read.rounds import read_rounds
 from .rows.feed import Feed, SharedColumns
 from .rows.groups import collect_drained, drain_groups, gather_groups
 from .rows.maker import RowMaker
@@ -51,20 +54,54 @@ async def run_stream(
     io: IOContext, spec: StreamSpec, transform: Transform | None, output: OutputQueue
 ) -> None:
     """Plan the sources, start the stages, and hand their batches to `output`."""
-    if isinstance(spec.start, RowState):
-        plans, state = await plan_rows(io, spec.as_one_rank() if spec.by_turns else spec, spec.start)
-        output.begin(state)
-        sources, batches, blank = _row_batches(io, spec, plans, state)
+    start_batches, sources = await _planned(io, spec, output.begin), list[IOContext]()
+    if spec.flight:
+        batches = start(
+            io,
+            rerun_batches,
+            spec.flight.reruns,
+            partial(_batches_from, io, spec),
+            partial(start_batches, sources),
+        )
     else:
-        plan = await plan_records(io, spec, spec.start, output.begin)
-        sources, batches, blank = _record_batches(io, plan)
-    if spec.pad_remainder:
-        batches = start(io, pad_batches, batches, io, spec, output.state, blank)
-    if transform:
-        transforming = start(io, submit_transforms, batches, io, transform, spec.seed, spec.rank)
-        batches = start(io, collect_transforms, transforming, io)
+        batches = start_batches(sources)
+    log = None if spec.flight is None else FlightLog(output.state, spec.flight)
+    if transform or log:
+        io.memory.transformed.limit += spec.concurrency or 0
+        submit = partial(submit_transforms, inbox=batches, spec=spec, transform=transform, log=log)
+        batches = start(
+            io, collect_transforms, start_reader(io, submit, io.memory.transformed.limit), io, log
+        )
     with io.metrics.watching(_gauges(io, sources, output)):
         await batches.drain_into(Delivery(io, output).put)
+
+
+async def _planned(
+    io: IOContext, spec: StreamSpec, begin: Callable[[AnyState], None]
+) -> Callable[[list[IOContext]], Channel[BatchGroup]]:
+    """Plan the sources, and return what starts the stages up to pad. That lists the sources' contexts."""
+    if isinstance(state := spec.start, RowState):
+        plans, state = await plan_rows(io, spec.as_one_rank() if spec.by_turns else spec, state)
+        begin(state)
+        stages = partial(_row_batches, io, spec, plans, state)
+    else:
+        stages = partial(_record_batches, io, await plan_records(io, spec, state, begin))
+
+    def start_batches(contexts: list[IOContext]) -> Channel[BatchGroup]:
+        contexts[:], batches, blank = stages()
+        return start(io, pad_batches, batches, io, spec, state, blank) if spec.pad_remainder else batches
+
+    return start_batches
+
+
+@contextlib.asynccontextmanager
+async def _batches_from(
+    io: IOContext, spec: StreamSpec, state: AnyState
+) -> AsyncIterator[Channel[BatchGroup]]:
+    """Run those stages from an earlier state, with tasks and budgets of their own."""
+    part = io.share(1, spec.shuffle.window_bytes if spec.shuffle else 0, Metrics())
+    async with Coordinator() as part.tasks:
+        yield (await _planned(part, spec.starting_at(state), lambda _: None))([])
 
 
 def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
@@ -73,7 +110,7 @@ def _record_batches(io: IOContext, plan: SourcePlan) -> _Batches:
     columns = _decoded(io, plan, spec.batch_size)
     cutter = OriginCutter(plan.decoder) if spec.origin else plan.decoder
     if spec.origin:
-        columns = start(io, add_origins, columns, plan.files)
+        columns = start(io, add_origins, columns)
     batches = start(io, cut_batches, columns, io, spec, cutter, spec.start.batches)
 
     async def blank() -> Callable[[], Any]:
@@ -108,7 +145,8 @@ def _row_batches(io: IOContext, spec: StreamSpec, plans: dict[str, SourcePlan], 
 
 def _decoded(io: IOContext, plan: SourcePlan, batch_size: int) -> Channel[Decoded]:
     """read ─▶ order ─▶ decode ─▶ skip"""
-    records = start_reader(io, partial(read_blocks if plan.table else read_files, plan=plan))
+    read = read_rounds if plan.source.follow else read_blocks if plan.table else read_files
+    records = start_reader(io, partial(read, plan=plan))
     decoding = start(io, submit_decodes, records, pool := DecoderPool(io, plan, batch_size))
     columns = start(io, collect_decodes, decoding, pool)
     if plan.source.files.skip:

@@ -1,16 +1,17 @@
 """What a stream must know before its first read: its files, their index, and that its state fits them."""
 
 import contextlib
+import errno
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
 from .._dataset.index import load_table
 from .._dataset.sample import inferred_decoder
-from .._errors import TFRecordError
+from .._errors import DeletedError, StorageError, TFRecordError
 from .._format.decode.decoder import AnyDecoder
 from .._io.context import IOContext, list_files
 from .._io.records import check_count
@@ -20,6 +21,7 @@ from .._order.blocks import BlockTable
 from .._order.fingerprint import check_files, check_samples, fingerprint, sample_digests
 from .._order.groups import GroupSize, closing_size, source_seed
 from .._order.position import Position
+from .._order.rounds import Taken
 from .._order.row_state import LONE_SOURCE, RowPosition, RowState, SourceState
 from .._order.saved import AUTO, with_runs
 from .._order.state import State
@@ -32,6 +34,11 @@ from .choices import choose_index, choose_run_bytes
 Saved = TypeVar("Saved", State, SourceState)
 
 _PLANNED_AT_ONCE = 8  # on slow storage. Planning one source may take the stream's whole budget for reads.
+_DELETED_CURE = '. Delete files only when they have been read and saved, or pass on_corrupt="skip"'
+_CHANGED_CURE = (
+    ". Write each file once, and rename it when it is whole, as ShardWriter does; or raise settle_seconds. "
+    "To resume, restore this file or move it away"
+)
 
 
 @dataclass(frozen=True)
@@ -40,18 +47,21 @@ class SourcePlan:
 
     spec: StreamSpec
     source: SourceSpec
-    files: list[File]
+    files: list[File]  # A `Follow` has none, but for the plan of one round.
     table: BlockTable | None  # if the source is indexed
     decoder: AnyDecoder
     seed: int
     shuffle: Shuffle | None  # with the source's own seed, and its part of the sizes
     start: RowPosition
     group_size: GroupSize | None = None  # at which a group closes; None if the source has no groups
+    # The latest round of a `Follow`, if it and many records before it gave no row. Its `Feed` says so.
+    barren_round: list[int] = field(default_factory=lambda: [-1])
 
     def from_the_start(self) -> "SourcePlan":
         """Return a plan that gives the source's first row as soon as it can, whichever rank owns that."""
         epoch = self.spec.first_epoch
-        start = RowPosition(Backlog((), epoch) if self.table else Position(epoch))
+        taken = Taken() if self.source.follow else None
+        start = RowPosition(Backlog((), epoch, taken) if self.table or taken else Position(epoch))
         group_size = self.group_size and GroupSize(1, 0, math.inf)
         return replace(self, spec=self.spec.undivided(), shuffle=None, start=start, group_size=group_size)
 
@@ -107,10 +117,13 @@ async def plan_rows(
 
 @contextlib.contextmanager
 def naming_source(source: SourceSpec) -> Iterator[None]:
-    """Add the name of a mix's source to an error that lacks it."""
+    """Add the name of a mix's source to an error that lacks it, and the cure to those of a `Follow`."""
     try:
         yield
     except (TFRecordError, OSError, ValueError) as error:
+        if source.follow and isinstance(error, StorageError):
+            error.problem += _DELETED_CURE * isinstance(error, DeletedError)
+            error.problem += _CHANGED_CURE * (error.errno == errno.ESTALE)
         if source.name != LONE_SOURCE and source.label not in f"{error}{getattr(error, '__notes__', '')}":
             error.add_note(f"aiotfrec: this is in {source.label}")
         raise
@@ -120,6 +133,8 @@ async def _find(
     io: IOContext, spec: StreamSpec, source: SourceSpec, shuffle: Shuffle | None, saved: Saved
 ) -> tuple[list[File], BlockTable | None, Saved]:
     """List and index a source's files, and bind its state to them."""
+    if source.follow:
+        return [], None, saved
     files = [replace(file, place=place) for place, file in enumerate(await list_files(io, source.files))]
     names, skip = [file.name for file in files], source.files.skip
     found = fingerprint(names, [file.size for file in files])

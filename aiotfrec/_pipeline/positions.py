@@ -1,7 +1,7 @@
 """Where an item's rows stand in the data. A `Position` is only worked out when someone asks for it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,7 +15,7 @@ from .._io.ranges import FileRange, Reading
 from .._listing.names import listed
 from .._order.backlog import RecordPosition
 from .._order.blocks import Ints
-from .._ragged import splits_of
+from .._ragged import object_array, splits_of
 
 
 class Numbering:
@@ -94,13 +94,27 @@ class PositionMap:
     def origins(self, places: Ints) -> tuple[Ints, Ints]:
         """Return, for ascending places, their files' places in the list and their numbers there."""
         files, numbers = np.empty_like(places), np.empty_like(places)
+        for excerpt, part, refs in self._parts(places):
+            assert excerpt.numbering
+            files[part], numbers[part] = excerpt.numbering.of(refs)
+        return files, numbers
+
+    def paths(self, places: Ints) -> NDArray[np.object_]:
+        """Return, for ascending places, their files' paths."""
+        paths = np.empty(len(places), object)
+        for excerpt, part, refs in self._parts(places):
+            paths[part] = object_array(excerpt.paths)[refs >> 32]
+        return paths
+
+    def _parts(self, places: Ints) -> Iterator[tuple[Excerpt, slice, Ints]]:
         edges = places.searchsorted([0, *self._ends]).tolist()
         for excerpt, end, start, stop in zip(self._excerpts, self._ends, edges, edges[1:], strict=False):
             if start < stop:
-                assert excerpt.numbering
-                refs = excerpt.refs[places[start:stop] - (end - len(excerpt.refs))]
-                files[start:stop], numbers[start:stop] = excerpt.numbering.of(refs)
-        return files, numbers
+                yield (
+                    excerpt,
+                    slice(start, stop),
+                    excerpt.refs[places[start:stop] - (end - len(excerpt.refs))],
+                )
 
     def files(self, start: int, stop: int) -> str:
         """Name the files of these places, for an error message."""

@@ -29,9 +29,11 @@ def start(
     return outbox
 
 
-def start_reader(io: IOContext, read: Callable[[Channel[B], IOContext], Awaitable[None]]) -> Channel[B]:
-    """Likewise for a first stage, which has no inbox."""
-    outbox: Channel[B] = Channel(_RAW_QUEUE_ITEMS)
+def start_reader(
+    io: IOContext, read: Callable[[Channel[B], IOContext], Awaitable[None]], capacity: int = _RAW_QUEUE_ITEMS
+) -> Channel[B]:
+    """Likewise for a first stage, which has no inbox, or another whose queue is long."""
+    outbox: Channel[B] = Channel(capacity)
     io.tasks.spawn(_run(partial(read, outbox, io), outbox), "source")
     return outbox
 

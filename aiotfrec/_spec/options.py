@@ -34,6 +34,11 @@ class ColumnOptions(TypedDict, total=False):
     origin: Annotated[bool, False]
 
 
+class _CallOptions(TypedDict, total=False):
+    concurrency: Annotated[int | None, None]
+    ordered: Annotated[bool, True]
+
+
 class _TransformOption(TypedDict, total=False):
     transform: Annotated[Callable[..., Any] | None, None]
 
@@ -54,7 +59,7 @@ class _RankOptions(TypedDict, total=False):
     state: Annotated[SavedState | None, None]
 
 
-class DatasetOptions(_BatchOptions, ColumnOptions, _TransformOption, _FileOptions):
+class DatasetOptions(_BatchOptions, ColumnOptions, _TransformOption, _CallOptions, _FileOptions):
     """The options that mean the same in `stream` and in every adapter."""
 
 
@@ -62,11 +67,11 @@ class StreamOptions(DatasetOptions, _RankOptions):
     """All options of `stream`."""
 
 
-class ReadOptions(_BatchOptions, ColumnOptions, _FileOptions, _RankOptions):
+class ReadOptions(_BatchOptions, ColumnOptions, _CallOptions, _FileOptions, _RankOptions):
     """All but `transform`, for functions that have none, or whose return type depends on it."""
 
 
-class PayloadOptions(_BatchOptions, _FileOptions, _RankOptions):
+class PayloadOptions(_BatchOptions, _CallOptions, _FileOptions, _RankOptions):
     """Those of `records`, but for `transform`."""
 
 

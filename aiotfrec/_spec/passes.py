@@ -34,8 +34,8 @@ class Pass:
 
     def __init__(self, spec: StreamSpec, extra: dict[str, Any]) -> None:
         self.spec, self._extra = spec, {"first_epoch": spec.first_epoch, **extra}
-        self.first_epoch, self.batches_done = spec.first_epoch, spec.start.batches
-        self._position = spec.start.to_dict
+        self.first_epoch, self.batches_done = spec.first_epoch, spec.batches_received
+        self._position: Callable[[], dict[str, Any]] = spec.start_state
 
     def __reduce__(self) -> Any:
         """A copy goes on from here. The running stream stays behind."""
@@ -169,6 +169,10 @@ def begin_pass(
         )
     if worker.among == 1:
         return Pass(spec.replace(state=saved), {})
+    if not spec.ordered or any("in_flight" in state for state in states):
+        raise ValueError(
+            "workers take turns, which ordered=False would not; use num_workers=0, and concurrency"
+        )
     if as_rank:
         return _as_further_rank(spec, ours, states, worker)
     spec = spec.replace(state=saved)

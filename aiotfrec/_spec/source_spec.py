@@ -11,7 +11,7 @@ from .._storage.urls import public
 from .files import FileSpec, make_spec
 from .functions import UserFunction, checked_function
 from .options import ColumnOptions, StreamOptions
-from .sources import PreparedSource, Source
+from .sources import Follow, PreparedSource, Source
 
 
 class Slices(tuple[slice, ...]):
@@ -24,6 +24,7 @@ class SourceSpec:
 
     name: str  # `LONE_SOURCE`, unless it is in a mix
     files: FileSpec
+    follow: Follow | None
     weight: float
     features: FeatureMap | None
     sequence_features: FeatureMap | None
@@ -62,8 +63,16 @@ class SourceSpec:
         subset, indexed = _checked_subset(given["subset"]), check_type("indexed", given["indexed"], bool)
         if indexed is False and subset:
             raise ValueError("subset needs the index, so it cannot go with indexed=False")
+        follow = source.files if isinstance(source.files, Follow) else None
+        if follow and (indexed or subset):
+            raise ValueError("a Follow has no index, so it cannot go with indexed=True or subset")
+        if follow and not payloads and schema == (None, None):
+            raise ValueError(
+                "a Follow needs features, since there may be nothing yet to infer them from; "
+                "`aiotfrec inspect` prints those of a file"
+            )
         files = make_spec(
-            source.files,
+            source.files.pattern if isinstance(source.files, Follow) else source.files,
             given["compression"],
             given["storage_options"],
             given["limits"],
@@ -80,12 +89,13 @@ class SourceSpec:
         return cls(
             name,
             files,
+            follow,
             float(source.weight),
             *schema,
             PayloadDecoder() if payloads else make_decoder() if make_decoder else decoder_for(*schema),
             bool(make_decoder),
             subset,
-            indexed,
+            False if follow else indexed,
             checked_function("filter", given["filter"]),
             map_function,
             checked_function("flat_map", given["flat_map"]),
@@ -94,6 +104,11 @@ class SourceSpec:
     @property
     def has_functions(self) -> bool:
         return bool(self.filter or self.map or self.flat_map)
+
+    @property
+    def replays(self) -> bool:
+        """Whether its files are read again and again, and may be deleted at any time."""
+        return bool(self.follow and self.follow.newest)
 
     @property
     def label(self) -> str:

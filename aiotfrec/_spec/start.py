@@ -7,6 +7,7 @@ from .._options import Bucket, Pack, Shuffle
 from .._order.backlog import Backlog
 from .._order.mixing import shares_of, sizes_for
 from .._order.position import Position
+from .._order.rounds import Taken
 from .._order.row_state import RowPosition, RowState, SourceState, reweighted, state_of_rank
 from .._order.saved import AUTO, as_json, check_order
 from .._order.state import State, own_state
@@ -25,6 +26,17 @@ def saved_state(spec: "StreamSpec", saved: SavedState | None) -> State | RowStat
     if spec.is_row_stream:
         return state_of_rank(saved, spec.rank, spec.world_size, spec.by_turns)
     return own_state(saved, spec.rank, spec.world_size)
+
+
+def flight_needs(spec: "StreamSpec") -> dict[str, Any]:
+    """Return the options that may change on resume only while no batch is in flight."""
+    shares = shares_of([source.weight for source in spec.sources.values()])
+    return {
+        "shard": [spec.rank, spec.world_size],
+        "batch_size": spec.batch_size,
+        "drop_remainder": spec.drop_remainder,
+        "weights": {name: float(share) for name, share in zip(spec.sources, shares, strict=True) if share},
+    }
 
 
 def with_saved_sizes(shuffle: Shuffle | None, saved: State | RowState | None) -> Shuffle | None:
@@ -94,14 +106,15 @@ def _row_start(spec: "StreamSpec", saved: RowState | None) -> RowState:
     shares = shares_of([source.weight for source in spec.sources.values()])
     for (name, source), share in zip(spec.sources.items(), shares, strict=True):
         order = _reading_order(source) | {f: bool(getattr(source, f)) for f in ("filter", "map", "flat_map")}
+        order |= {"follow": "newest" if source.replays else "once"} if source.follow else {}
         if known := sources.get(name):
+            check_order(known.order, {"follow": order.get("follow")}, source.label)
             order, position = _agreed(known.order, order, source.label), _for_this_run(spec, known.position)
             sources[name] = replace(known, order=order, position=position)
         elif share:
             sizes = sizes_for(share, spec.shuffle or Shuffle())
-            sources[name] = SourceState(
-                _with_open_runs(spec, order), sizes, RowPosition(Position(spec.first_epoch)), 0
-            )
+            first = Backlog((), spec.first_epoch, Taken()) if source.follow else Position(spec.first_epoch)
+            sources[name] = SourceState(_with_open_runs(spec, order), sizes, RowPosition(first), 0)
         if name in sources and source.indexed:
             sources[name] = sources[name].with_index(True)
         if share and not _has_dropped_out(sources[name], spec.epochs_end):

@@ -11,8 +11,9 @@ import numpy as np
 from .._features import FeatureMap
 from .._format.decode.decoder import Decoder
 from .._options import MAX_PADDED, Bucket, Pack, Shard, Shuffle, check_type, whole_number
+from .._order.flight import Flight, split_flight
 from .._order.position import Position
-from .._order.row_state import LONE_SOURCE, load_row_state
+from .._order.row_state import LONE_SOURCE, RowState, load_row_state
 from .._order.schedule import Schedule
 from .._order.state import State, load_state
 from .._order.subset import Subset
@@ -20,10 +21,10 @@ from .._shown import shown
 from .functions import UserFunction, checked_function
 from .options import DEFAULTS, StreamOptions
 from .source_spec import SourceSpec
-from .sources import Input, Mix, Source, as_source
-from .start import indexed_for, saved_state, start_of, with_saved_sizes
+from .sources import Follow, Input, Mix, Source, as_source
+from .start import flight_needs, indexed_for, saved_state, start_of, with_saved_sizes
 
-_ROW_OPTIONS = "filter, map, flat_map, pack, bucket or Mix"
+_ROW_OPTIONS = "filter, map, flat_map, pack, bucket, Mix or Follow"
 
 
 class StreamSpec:
@@ -61,6 +62,10 @@ class StreamSpec:
         self.pack = check_type("pack", given["pack"], Pack)
         self.bucket = check_type("bucket", given["bucket"], Bucket)
         self.transform = checked_function("transform", given["transform"], may_be_async=True)
+        self.concurrency = (
+            None if given["concurrency"] is None else whole_number("concurrency", given["concurrency"], 1)
+        )
+        self.ordered = check_type("ordered", given["ordered"], bool) is not False
         self.batches, self.one_by_one = batches, one_by_one
         self.on_one_machine = on_one_machine or self.world_size == 1
 
@@ -71,10 +76,17 @@ class StreamSpec:
             for name, source in named
         }
         self.is_mix = isinstance(files, Mix)
-        self.is_row_stream = bool(self.is_mix or self.pack or self.bucket or self.source.has_functions)
+        self.follows = [source.follow for source in self.sources.values() if source.follow]
+        self.is_row_stream = bool(
+            self.is_mix or self.follows or self.pack or self.bucket or self.source.has_functions
+        )
+        if self.follows and not self.is_mix:
+            self.epochs = None
 
         # What is left out of these is taken from the state, so that a saved run goes on as it began.
-        saved = saved_state(self, given["state"])
+        newest, flight = split_flight(given["state"], needs := flight_needs(self))
+        self.flight = Flight(needs) if flight is None and not self.ordered else flight
+        saved = saved_state(self, newest)
         first_epoch = saved.first_epoch if saved and given["first_epoch"] is None else given["first_epoch"]
         self.first_epoch = whole_number("first_epoch", 0 if first_epoch is None else first_epoch, 0)
         self.shuffle = with_saved_sizes(_checked_shuffle(given["shuffle"]), saved)
@@ -136,6 +148,10 @@ class StreamSpec:
         """Return a copy that makes the batches of all ranks, for those that go `by_turns`."""
         return self._with(shard=None)
 
+    def starting_at(self, start: State | RowState) -> "StreamSpec":
+        """Return a copy that begins at a state of this very stream."""
+        return self._with(start=start, flight=None)
+
     def undivided(self) -> "StreamSpec":
         """Return a copy that reads the first epoch of all ranks, in file order."""
         return self._with(shard=None, shuffle=None, epochs=1)
@@ -170,6 +186,11 @@ class StreamSpec:
         return None if self.epochs is None else self.first_epoch + self.epochs
 
     @property
+    def is_endless(self) -> bool:
+        """Whether the data never ends, whatever `steps` is."""
+        return self.epochs is None and not any(follow.until for follow in self.follows)
+
+    @property
     def even(self) -> bool:
         """Whether the few records that are over are left out. A row stream leaves out none."""
         asked = self.shard.even if self.shard else None
@@ -190,18 +211,28 @@ class StreamSpec:
     @property
     def ranks_share_state(self) -> bool:
         """Whether one rank's state can resume all of them."""
-        return self.by_turns if self.is_row_stream else self.indexed
+        return self.flight is None and (self.by_turns if self.is_row_stream else self.indexed)
 
     @property
     def fixed_length(self) -> int | None:
         """The number of batches, if the options alone say it."""
-        return self.steps if self.epochs is None or self.pad_remainder else None
+        return self.steps if self.is_endless or self.pad_remainder else None
 
     @property
     def has_length(self) -> bool:
         return self.fixed_length is not None or (
             self.indexed and not self.is_row_stream and self.epochs is not None
         )
+
+    @property
+    def batches_received(self) -> int:
+        """Those before the start."""
+        return self.start.batches - len(self.flight or ())
+
+    def start_state(self, start: State | RowState | None = None) -> dict[str, Any]:
+        """Return the state before the first batch. `start` is ours, once that is bound to the files."""
+        start = start or self.start
+        return start.to_dict() if self.flight is None else self.flight.saved_with(start)
 
     def length(self, count_records: Callable[[], int]) -> int:
         """Return this rank's batches, with those before `start`. The records are counted only if need be."""
@@ -244,11 +275,17 @@ class StreamSpec:
         sources, even = self.sources.values(), self.shard and self.shard.even
         if self.drop_remainder and self.pad_remainder:
             raise ValueError("give pad_remainder or drop_remainder, not both")
+        if (self.concurrency or not self.ordered) and not self.transform:
+            raise ValueError("concurrency and ordered need a transform; Limits sets how much is read at once")
+        if self.follows and not self.ordered:
+            raise ValueError(
+                "ordered=False cannot go with a Follow, whose rounds a resume could not make again"
+            )
         if self.bucket and (self.pack or has_batch_size or self.drop_remainder):
             raise ValueError(
                 "bucket makes the batches itself, so it cannot go with pack, batch_size or drop_remainder"
             )
-        if self.pad_remainder or (self.is_row_stream and self.epochs is None):  # Every batch is then full.
+        if self.pad_remainder or (self.is_row_stream and self.is_endless):  # Every batch is then full.
             whole_number("batch_size", self.batch_size, 1, MAX_PADDED)
         if self.shuffle and self.shuffle.rows and not any(map(self.has_groups, sources)):
             raise ValueError(
@@ -265,6 +302,12 @@ class StreamSpec:
             raise ValueError(
                 f"Shard(even=True) cannot go with {_ROW_OPTIONS}, where no rank knows how many rows the "
                 "others get; for equal steps, pass epochs=None or pad_remainder=True"
+            )
+        if self.follows and self.epochs is not None:
+            raise ValueError("a Mix with a Follow needs epochs=None")
+        if self.follows and self.world_size > 1 and even is None and not self.is_endless:
+            raise ValueError(
+                "with until, ranks get different numbers of batches; pass Shard(even=False) to accept that"
             )
         if self.world_size > 1 and even is None and self.epochs is not None and not self.pad_remainder:
             raise ValueError(
@@ -293,6 +336,8 @@ def lone_source(
     """Check the arguments of a `function` that is no stream, and so takes only a plain `Source`."""
     if isinstance(files, Mix):
         raise ValueError(f"{function} takes no Mix; give it one Source at a time, or use aiotfrec.stream")
+    if isinstance(files.files if isinstance(files, Source) else files, Follow):
+        raise ValueError(f"{function} takes no Follow; give it the folder, or use aiotfrec.stream")
     for name in ("filter", "map", "flat_map") if isinstance(files, Source) else ():
         if getattr(files, name):
             raise ValueError(f"{function} cannot apply the {name} of a Source; use aiotfrec.stream")

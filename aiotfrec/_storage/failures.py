@@ -146,13 +146,16 @@ def is_denied(error: BaseException) -> bool:
     return _reply(error).status in (401, 403) or isinstance(error, PermissionError)
 
 
-def final_error(error: Exception, path: str, attempts: int, secrets: list[str], listed: bool = False) -> OSError:
+def final_error(
+    error: Exception, path: str, attempts: int, secrets: list[str], listed: bool = False
+) -> OSError:
     """Return the error for the caller. It must not be chained to `error`, which can hold secrets."""
     shown, text, status = public(path), describe(error, path, secrets), _reply(error).status
     if isinstance(error, ChangedError) or status in (412, 416):
         return StorageError(f"the file changed while it was being read: {text}", shown, errno.ESTALE)
     if listed and is_missing(error):
-        return DeletedError("No such file: it was deleted while it was being read", shown, errno.ENOENT)
+        problem = "No such file: the files changed while they were being read, and this one was deleted"
+        return DeletedError(problem, shown, errno.ENOENT)
     if is_missing(error):
         return FileNotFoundError(errno.ENOENT, "No such file", shown)
     if is_denied(error):

@@ -1,12 +1,13 @@
 """What the rest of the library knows of a file."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+from .._errors import DeletedError
 from .._format.framing.frames import Buffer
 from .local.mounts import ObjectMount
 
@@ -33,6 +34,8 @@ class File:
     place: int = 0  # in a stream's list of files
     records: int | None = None  # as the data set's metadata has it
     device: int = -1  # of a path
+    modified: float = 0.0  # in seconds since 1970; 0 where the storage does not say
+    if_deleted: Callable[[DeletedError], None] | None = None  # With it, a reader calls that, and ends.
 
     def with_compression(self, compression: str) -> "File":
         """Do what `replace` does in a fifth of its time, which counts among many small files."""
@@ -95,6 +98,10 @@ class Backend(Protocol):
 
     def stamp(self, file: File) -> str:
         return file.version
+
+    def refresh(self) -> None:
+        """Have later listings show what has arrived since the first."""
+        return
 
     def forget(self, file: File) -> None:
         """Let go of what is open for a file. A later read opens it again."""

@@ -28,7 +28,7 @@ from .remote.base import RemoteBackend, filesystem_class
 from .remote.download_cache import DownloadCache
 from .remote.web import UNKNOWN_SIZE, NoRangesError
 from .retry import Counters, RetryPolicy
-from .urls import check_login, is_url, public, scheme_of, split_url
+from .urls import check_login, found_path, is_url, public, scheme_of, split_url
 
 T = TypeVar("T")
 
@@ -101,6 +101,16 @@ class Storage:
         """List a folder, or at least its names that start with `prefix`."""
         found = [entry async for page in self._pages(folder, prefix) for entry in page]
         return list({(entry.path, entry.is_folder): entry for entry in found}.values())  # Pages may overlap.
+
+    def refresh(self) -> None:
+        for backend in self._remote.values():
+            backend.refresh()
+
+    def deleted(self, path: str, size: int) -> File:
+        """Stand in for a file that was once listed, and is gone. Any read of it says so."""
+        return File(
+            found_path(path), path, "", self._local, size, "0", identity=(0, 0, 0), compression="none"
+        )
 
     async def read_range(self, file: File, offset: int, size: int) -> bytes:
         """Return up to `size` bytes: fewer at the end of the file."""

@@ -40,6 +40,8 @@ def open_table(
     spec = StreamSpec(files, features, sequence_features, options)
     active = [source for source in spec.sources.values() if source.weight]
     added = added_columns(spec.origin, spec.is_mix, spec.pad_remainder)
+    if spec.follows:
+        raise ValueError("a table has an end, and a Follow need not; give the folder, or use aiotfrec.stream")
     if spec.bucket:
         raise ValueError(
             "a table has one schema, and the batches of bucket differ in shape; use aiotfrec.stream"

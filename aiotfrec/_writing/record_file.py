@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import logger
+from .._format.framing.frames import frame
 from .._format.framing.index import SIDECAR_SUFFIX, FileIndex, IndexBuilder, sample_digest, sample_ranges
 from .._format.framing.inflate import WINDOW_BITS
 from .._listing import names
@@ -135,6 +136,40 @@ class RecordFile:
         if self._forgotten:
             self._forgotten.detach()
         self._file.discard()
+
+
+class OneFile:
+    """A `RecordFile` with a destination of its own. It is created by the thread that first uses it."""
+
+    def __init__(self, path: str, compression: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._path, self._compression = path, writing_compression(path, compression)
+        self.destination = destination_of(path, storage_options)
+        self._file: RecordFile | None = None
+
+    def get(self) -> RecordFile:
+        if not self._file:
+            self.destination.make_folder()
+            self._file = RecordFile(self.destination, self._path, self._compression)
+            self._file.warn_if_forgotten()
+        return self._file
+
+    def add(self, payloads: list[bytes]) -> None:
+        records = self.get()
+        for payload in payloads:
+            records.add(frame(payload))
+
+    def complete(self) -> None:
+        self.get().finish()
+        self.get().publish()
+        self._file = None
+
+    def discard(self) -> None:
+        """Drop the file, unless it is complete, and let go of the destination."""
+        try:
+            if self._file:
+                self._file.discard()
+        finally:
+            self.destination.close()
 
 
 def _never_closed(file: Output, path: str, buffer: bytearray, deflater: Any, pid: int) -> None:

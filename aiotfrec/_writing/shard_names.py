@@ -13,12 +13,17 @@ class ShardNames:
     """PREFIX-N-of-M and a suffix, which is that of `prefix`, or else shows `compression`."""
 
     def __init__(self, prefix: str, compression: str) -> None:
+        if not os.path.basename(prefix):
+            raise ValueError(f"prefix must end in a name, such as {public(os.path.join(prefix, 'train'))!r}")
         self._spelt, suffix = names.split_suffix(prefix)
         self.stem = local_path(self._spelt) or self._spelt
         self._suffix = suffix or ".tfrecord" + {"none": "", "gzip": ".gz", "zlib": ".zz"}[compression]
 
     def path(self, number: int, total: int) -> str:
         return names.shard_name(self.stem, number, total, self._suffix)
+
+    def timed(self, microseconds: int) -> str:
+        return names.timed_shard_name(self.stem, microseconds, self._suffix)
 
     def as_given(self, path: str) -> str:
         """Spell a shard's path as the prefix was, which may be a file:// URL."""

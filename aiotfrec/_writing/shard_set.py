@@ -50,8 +50,6 @@ class ShardSet:
         self._max_bytes = (
             _DEFAULT_SHARD_BYTES if max_bytes is None else whole_number("max_bytes", max_bytes, 1)
         )
-        if not os.path.basename(prefix):
-            raise ValueError(f"prefix must end in a name, such as {public(os.path.join(prefix, 'train'))!r}")
         self._compression, self._index = writing_compression(prefix, compression), index
         self._names = ShardNames(prefix, self._compression)
         self._rows, self._added = count, 0

@@ -398,3 +398,15 @@ def test_the_proxy_variables(cloud, monkeypatch):
     cloud.root = cloud.root.replace(port, ":9")
     cloud.options = {name: value.replace(port, ":9") for name, value in cloud.options.items()}
     assert read(cloud, "set") == [0]
+
+
+@pytest.mark.parametrize("pattern", ["live", "live/*-game"])
+def test_a_follow_sees_what_arrives(cloud, pattern):
+    follow = aiotfrec.Follow(f"{cloud.root}/{pattern}", poll_seconds=0.02, until="_SUCCESS")
+    with stream(follow, ID, batch_size=1, storage_options=cloud.options) as source:
+        for number, name in enumerate("ba"):
+            cloud.put(f"live/{name}-game", records([number]))
+            assert next(source)["id"].tolist() == [number]
+    cloud.put("live/0-game", records([2]))
+    cloud.put("live/_SUCCESS", b"")
+    assert rest_of(stream(follow, ID, storage_options=cloud.options, state=source.state_dict())) == [2]

@@ -257,3 +257,21 @@ import aiotfrec
 print(sum(len(record) for batch in aiotfrec.records({str(tmp_path / "big.gz")!r}) for record in batch))
 """
     assert python("-c", code).stdout == f"{20 * 10**9}\n"
+
+
+async def test_a_shard_writer_feeds_a_follow_through_s3(s3):
+    follow = aiotfrec.Follow("s3://data/live", poll_seconds=0.05, until="_SUCCESS")
+    options = {"storage_options": s3.options, "batch_size": 2}
+    async with (
+        aiotfrec.AsyncShardWriter("s3://data/live/game", max_records=3, storage_options=s3.options) as writer,
+        stream(follow, ID, **options) as source,
+    ):
+        for number in range(7):
+            await writer.write({"id": number})
+        assert [(await anext(source))["id"].tolist() for _ in range(2)] == [[0, 1], [2, 3]]
+    s3.fs.pipe("data/live/_SUCCESS", b"")
+    assert ids(follow, state=source.state_dict(), **options) == [4, 5, 6]
+    newest = aiotfrec.Follow("s3://data/live", newest=1, until="_SUCCESS")
+    time.sleep(1.1)  # A listing has whole seconds.
+    s3.fs.pipe("data/live/an-early-name", framed(example(7)))
+    assert ids(newest, **options) == [7]

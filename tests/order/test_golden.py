@@ -284,3 +284,14 @@ def test_states_of_version_3_and_what_follows_them(files, saved_chains, name):
         assert run_ranks(files, name, run, states) == saved
         states = saved["states"]
     assert len(saved_chains[name]) == len(CHAINS[name][1])
+
+
+def test_the_states_of_a_follow_and_of_batches_in_flight(tmp_path):
+    saved = json.loads((GOLDEN / "live.json").read_text())
+    for name in ("second.tfrecord.gz", "third.tfrecord.zz"):
+        shutil.copy(GOLDEN / name, tmp_path)
+    (tmp_path / "_SUCCESS").touch()
+    options = {"shuffle": SHUFFLE, "batch_size": 4}
+    follow = aiotfrec.Follow(tmp_path, until="_SUCCESS")
+    assert ids(follow, state=saved["follow"]["state"], **options) == saved["follow"]["rest"]
+    assert ids(tmp_path, state=saved["in flight"]["state"], **options) == saved["in flight"]["rest"]

@@ -85,7 +85,7 @@ async def test_a_pipe_in_the_files_place_does_not_block(path):
     [
         (lambda path: os.truncate(path, 500_000), "its size went from 2032000 to 500000 bytes"),
         (lambda path: os.utime(path, (5, 5)), "modified or replaced"),
-        (os.unlink, "replaced or deleted"),
+        (os.unlink, "it was deleted"),
     ],
 )
 async def test_a_change_under_an_open_descriptor(path, change, message):
@@ -93,7 +93,7 @@ async def test_a_change_under_an_open_descriptor(path, change, message):
     descriptor = SharedDescriptor(file.location)
     read(file, 0, 10, descriptor)
     change(path)
-    with pytest.raises(ChangedError, match=message):
+    with pytest.raises(FileNotFoundError if change is os.unlink else ChangedError, match=message):
         read(file, descriptor=descriptor)
     descriptor.close()
 

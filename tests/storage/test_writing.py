@@ -99,10 +99,10 @@ def test_impossible_targets(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for target, error in [
         (tmp_path, OSError),
-        (tmp_path / "no/where", OSError),
+        (tmp_path / "pipe/where", OSError),
         (tmp_path / "pipe", ValueError),
     ]:
-        with pytest.raises(error, match=target.name):
+        with pytest.raises(error, match=target.name.replace("where", "pipe")):
             TFRecordWriter(target)
 
 

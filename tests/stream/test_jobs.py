@@ -126,7 +126,7 @@ def test_no_record_comes_from_a_file_that_has_changed(tmp_path, log, no_backoff,
     found = flat(batch["id"].tolist() for batch in got + rest)
     path.write_bytes(listed)
     assert found == ids(path, steps=len(got + rest) + 1, **order)[: len(found)] and str(path) in str(error)
-    assert change == "deleted" or "changed" in str(error)
+    assert "changed" in str(error)
 
 
 @pytest.mark.parametrize("damaged", [False, True])

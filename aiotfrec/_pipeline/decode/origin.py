@@ -8,21 +8,18 @@ import numpy as np
 
 from ..._format.decode.decoder import AnyDecoder
 from ..._format.decode.engines import Empty
-from ..._ragged import object_array
 from ..._rows.padding import FILE, RECORD
-from ..._storage.files import File
 from ..._tasks.channel import Channel
 from ..items import ColumnBatch, Decoded
 
 
-async def add_origins(inbox: Channel[Decoded], outbox: Channel[Decoded], files: Sequence[File]) -> None:
-    paths = object_array([file.path for file in files])
+async def add_origins(inbox: Channel[Decoded], outbox: Channel[Decoded]) -> None:
     async for item in inbox:
         if isinstance(item, ColumnBatch):
-            places, numbers = item.positions.origins(
-                np.arange(item.places) if item.good is None else item.good
+            places, positions = np.arange(item.places) if item.good is None else item.good, item.positions
+            item = replace(
+                item, columns=[*item.columns, positions.paths(places), positions.origins(places)[1]]
             )
-            item = replace(item, columns=[*item.columns, paths[places], numbers])
         await outbox.put(item)
 
 

@@ -61,7 +61,7 @@ async def cut_row_batches(
         return found
 
     while (steps is None or step < steps) and (item := await anext(inbox, None)):
-        if spec.epochs is None and not last:  # The batch is sure to fill.
+        if spec.is_endless and not last:  # The batch is sure to fill.
             check_fits_memory(size * value_bytes(item.columns) / item.rows, f"a batch_size of {size}")
         stops = range(size - carried, item.rows + 1, size)[: steps and steps - step]
         values = []

@@ -85,7 +85,9 @@ class _FileSource:
 
     def _windows(self, share: Share) -> WindowSender:
         assert self._plan.shuffle
-        return WindowSender(self._outbox, self._io, self._plan.shuffle, share, self._policy, self._skip)
+        return WindowSender(
+            self._outbox, self._io, self._plan.shuffle, share, self._policy, self._plan.source
+        )
 
     async def _end(self, share: Share) -> None:
         epoch, start = share.start.epoch, self._plan.start.records
@@ -178,8 +180,11 @@ async def _reread(
             limit = part.stop if part.stop < part.file.size else None
             while await _send_chunk(outbox, io, share, part.place, reader, limit, skip):
                 limit = limit if reader.compression == "none" else None
-        # A compressed file has been read to its end, which is past all of its other ranges.
-        return reader.offset if reader.compression == "none" else part.file.size + 1, reader.record
+        # A compressed or deleted file has been read to its end, which is past all of its other ranges.
+        return (
+            reader.offset if reader.compression == "none" and not reader.deleted else part.file.size + 1,
+            reader.record,
+        )
 
 
 def _after_record(share: Share, cursor: Cursor, checksum: int) -> RecordPosition:

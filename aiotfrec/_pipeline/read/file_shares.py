@@ -39,9 +39,15 @@ class Share(NamedTuple):
             return Position(self.start.epoch + 1)
         first, *rest = cast(tuple[Shares, ...], self.inherited.legs)
         legs = (*first.between(first.epoch + 1, first.end), *rest)
-        return replace(self.inherited, legs=legs) if legs else Position(self.inherited.next_epoch)
+        return (
+            replace(self.inherited, legs=legs)
+            if legs or self.inherited.taken
+            else Position(self.inherited.next_epoch)
+        )
 
     def files(self, plan: SourcePlan) -> list[File]:
+        if plan.source.follow:
+            return plan.files
         count, epoch, rank = len(plan.files), self.start.epoch, self.rank
         if plan.spec.is_row_stream:
             rank = rank_in_turn(count, self.world_size, rank, epoch)
@@ -57,18 +63,23 @@ def first_share(plan: SourcePlan, left: RecordPosition) -> Share:
 
 
 def shares_from(plan: SourcePlan, left: RecordPosition) -> Iterator[Share]:
-    end = plan.spec.epochs_end
-    while end is None or left.epoch < end:
+    while _is_planned(plan, left):
         yield (share := first_share(plan, left))
         left = share.following()
+
+
+def _is_planned(plan: SourcePlan, left: RecordPosition) -> bool:
+    """Say whether a plan reaches the first share of `left`. That of a `Follow` has only one round."""
+    if isinstance(start := plan.start.records, Backlog) and start.taken:
+        return isinstance(left, Backlog) and len(left.legs) == len(start.legs)
+    return plan.spec.epochs_end is None or left.epoch < plan.spec.epochs_end
 
 
 async def partly_read(io: IOContext, plan: SourcePlan) -> dict[int, File]:
     """Return the files that have a cursor, by their places. Their compression cannot be told from there."""
     start, found = plan.start.records, []
-    for left in (
-        [replace(start, legs=(leg,)) for leg in start.legs] if isinstance(start, Backlog) else [start]
-    ):
+    legs = start.legs if isinstance(start, Backlog) and not start.taken else ()
+    for left in [Backlog((leg,), 0) for leg in legs] if legs else [start]:
         share = first_share(plan, left)
         files = share.files(plan) if share.start.cursors else []
         if any(cursor.run >= len(files) for cursor in share.start.cursors):
@@ -98,11 +109,13 @@ def begun(file: File, offset: int) -> File:
 
 
 async def next_chunk(
-    io: IOContext, reader: RecordReader, limit: int | None = None, lost: list[CorruptRange] | None = None
+    io: IOContext, reader: RecordReader, limit: int | None = None, lost: list[str] | None = None
 ) -> Chunk | None:
     while isinstance(piece := await reader.next(limit), CorruptRange):
         log_skip(piece)
         io.metrics.skipped += 1
         if lost is not None:
-            lost.append(piece)
+            lost.append(str(piece.error()))
+    if reader.deleted and lost is not None:
+        lost.append(f"{reader.file.path} was deleted")
     return piece

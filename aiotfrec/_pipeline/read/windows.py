@@ -20,6 +20,7 @@ from ..._order.backlog import RecordPosition
 from ..._order.fingerprint import check_content
 from ..._order.plan import window_seed
 from ..._order.position import Cursor, Position, check_window
+from ..._spec.source_spec import SourceSpec
 from ..._storage.files import File
 from ..._tasks.channel import Channel
 from ..._tasks.limiter import Lease
@@ -39,7 +40,7 @@ class _Window:
     lease: Lease
     chunks: list[Chunk | CorruptRange] = field(default_factory=list)
     files: list[int] = field(default_factory=list)  # of each chunk
-    lost: list[CorruptRange] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
     size: int = 0
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class WindowSender:
     shuffle: Shuffle
     share: Share
     policy: JobPolicy
-    skip: bool
+    source: SourceSpec
 
     async def by_readers(self, runs: Iterator[Run]) -> Position | None:
         start, active = self.share.start, deque(islice(runs, self.shuffle.interleave))
@@ -137,9 +138,11 @@ class WindowSender:
 
     async def _item(self, window: _Window, roomy: bool) -> RecordBatch:
         count, checksums = sum(map(len, window.chunks)), tuple(window.checksums.values())
-        check_content(zip(window.names, window.start.checksums, checksums, strict=False), self.skip)
-        damage = str(window.lost[0].error()) if window.lost else None
-        start = check_window(replace(window.start, checksums=checksums), count, damage)
+        check_content(
+            zip(window.names, window.start.checksums, checksums, strict=False), self.source.files.skip
+        )
+        damage = window.lost[0] if window.lost else None
+        start = check_window(replace(window.start, checksums=checksums), count, damage, self.source.replays)
         seed = window_seed(self.shuffle, start.epoch, self.share.rank, start.window)
         refs = await shuffled_window(self.io, window.chunks, None, seed, slice(start.rows, None))
         after, record_bytes = partial(_after_rows, self.share, start), window.size / (count or 1)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..._errors import logger
 from ..._order.row_state import RowPosition
 from ..._order.subset import Subset
 from ..._rows.bucketed import BATCH
@@ -64,18 +65,18 @@ class Feed:
         self._spec, self._source = plan.spec, plan.source
         self._items: deque[RowBatch] = deque()
         self._taken = 0  # of the first item's rows
-        self.ready = 0
+        self.ready, self.follows = 0, bool(plan.source.follow)
         self.row_bytes = 1.0  # of the latest rows
         self.error: BaseException | None = None
         self.ended = False
         self.end: RowPosition | None = None  # after the last epoch that has ended
         self._epoch_rows = self._epoch_records = self._empty_rows = 0
         self._barren_records = self._empty_epochs = 0
-        self._has_a_row = False
+        self._has_a_row = self._has_warned = False
 
-    async def fill(self, rows: int) -> None:
-        """Wait until so many rows are `ready`, or no more will come."""
-        while self.ready < rows and not self.ended:
+    async def fill(self, rows: int, wait: bool = True) -> None:
+        """Go on until so many rows are `ready`, or no more will come; or none has, if it may not `wait`."""
+        while self.ready < rows and not self.ended and (wait or not self._inbox.empty()):
             try:
                 with naming_source(self._source):
                     item = await anext(self._inbox, None)
@@ -129,6 +130,8 @@ class Feed:
         assert end.following
         rows, records, self._epoch_rows, self._epoch_records = self._epoch_rows, self._epoch_records, 0, 0
         self.end = RowPosition.at(end.following)
+        if self.follows:
+            return self._end_round(end.epoch, rows, records)
         self._barren_records = 0 if rows else self._barren_records + records * end.whole
         self._empty_epochs = 0 if rows or records else self._empty_epochs + end.whole
         spec, source = self._spec, self._source
@@ -158,6 +161,19 @@ class Feed:
         # With an index, each rank's turn comes within a round. Without one, it may be dealt empty files.
         if self._empty_epochs >= spec.world_size + (0 if table or spec.world_size == 1 else _BARREN_RECORDS):
             raise ValueError(f"{source.label} is empty, or this rank's files are, {hint}")
+
+    def _end_round(self, number: int, rows: int, records: int) -> None:
+        """The next file may have rows, so a `Follow` that finds none goes on waiting."""
+        self._barren_records = 0 if rows else self._barren_records + records
+        is_barren = self._barren_records >= _BARREN_RECORDS
+        self._plan.barren_round[0] = number if is_barren else -1
+        if is_barren and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "waiting for %s, which gave no row for %d records: filter passes none, or all are empty",
+                self._source.label,
+                self._barren_records,
+            )
 
     async def _looked_for_a_row(self) -> bool:
         """Say whether the source has a row. That takes a look at all of it, unless this rank has had one."""

@@ -90,7 +90,11 @@ async def gather_groups(
 ) -> None:
     """Close a group after the record that brings it to its size, and at each epoch's end."""
     assert plan.group_size
-    group, start, pack = None, plan.start, plan.spec.pack if plan.spec.epochs is None else None
+    group, start, pack = (
+        None,
+        plan.start,
+        plan.spec.pack if plan.spec.epochs is None and not plan.source.follow else None,
+    )
     async for item in inbox:
         if isinstance(item, EpochEnd):
             assert item.following
@@ -132,11 +136,11 @@ async def drain_groups(
             rows = await io.workers.decode.submit(_arrange, group, plan)
         digest = None if _is_from_version_2(group) else group.digest
         counts = OpenGroup(group.records, group.size.rows, len(rows or ()), 0, group.last_epoch, digest)
-        start, total = _consumed(group.start.group, counts), counts.packed_rows
+        start, total = _consumed(group.start.group, counts, plan.source.replays), counts.packed_rows
         after = partial(_after_rows, group.start, end, counts)
-        if not rows:
-            empty = RowBatch(group.epoch, {}, {}, 0, 0, group.records, partial(after, 0), (group.lease,))
-            await outbox.put((replace(empty, empty_rows=group.size.rows), None))
+        if not rows or start == total:
+            empty = RowBatch(group.epoch, {}, {}, 0, 0, group.records, partial(after, start), (group.lease,))
+            await outbox.put((replace(empty, empty_rows=group.size.rows * (not rows)), None))
             continue
         io.metrics.truncated += rows.truncated
         row_bytes = max(rows.row_bytes, (int(group.size.bytes) - ROW_BYTES * group.size.rows) // total, 1)
@@ -169,14 +173,16 @@ async def collect_drained(inbox: Channel[Draining], outbox: Channel[Rows], io: I
         await outbox.put(item)
 
 
-def _consumed(saved: OpenGroup | None, rebuilt: OpenGroup) -> int:
+def _consumed(saved: OpenGroup | None, rebuilt: OpenGroup, may_drop: bool) -> int:
     """Return the rows that were consumed before a resume, if the group is as it was then."""
     if saved and saved._replace(consumed=0) != rebuilt:
+        if may_drop:
+            return rebuilt.packed_rows
         raise ValueError(
             f"the state is in a group of {saved.records} records that gave {saved.rows} rows "
             f"({saved.packed_rows} in the end), but it now has {rebuilt.records}, which give "
             f"{rebuilt.rows} ({rebuilt.packed_rows}); filter, map or flat_map has changed or is not pure, "
-            "the files were damaged or written anew, or epochs ends within the group"
+            "the files were deleted, damaged or written anew, or epochs ends within the group"
         )
     return saved.consumed if saved else 0
 

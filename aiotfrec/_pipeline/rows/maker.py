@@ -10,7 +10,7 @@ from ..._errors import DecodeError
 from ..._listing.names import listed
 from ..._order.blocks import Ints
 from ..._order.hashing import Purpose, key
-from ..._ragged import object_array, splits_of
+from ..._ragged import splits_of
 from ..._rows import bucketed, packed
 from ..._rows.columns import (
     Columns,
@@ -65,7 +65,7 @@ class RowMaker:
 
     def __init__(self, plan: SourcePlan) -> None:
         spec, source, decoder = plan.spec, plan.source, plan.decoder
-        self._decoder, self._paths = decoder, object_array([file.path for file in plan.files])
+        self._decoder = decoder
         self._filter, self._map, self._flat_map = source.filter, source.map, source.flat_map
         self._bucket, self._mixed_as = spec.bucket, source.name if spec.is_mix else None
         self._pack, self._origin, self._has_groups = spec.pack, spec.origin, bool(plan.group_size)
@@ -218,9 +218,9 @@ class RowMaker:
         place = draft.places[misfit.row : misfit.row + 1]
         if misfit.too_long is None:
             return draft.before(int(place[0]), self.mismatch(misfit.problem, positions, place))
-        (file,), (record,) = positions.origins(place)
+        (path,), (record,) = positions.paths(place), positions.origins(place)[1]
         text = f"in {self._source}{misfit.problem}" if self._source else misfit.problem
-        return draft.before(int(place[0]), DecodeError(text, self._paths[file], int(record), misfit.too_long))
+        return draft.before(int(place[0]), DecodeError(text, path, int(record), misfit.too_long))
 
     def _finished(self, draft: _Draft, item: ColumnBatch, start: int) -> RowBatch:
         records, rows = draft.stop - start, len(draft.places)
@@ -230,25 +230,25 @@ class RowMaker:
         by_record = RecordRows(item.positions, start, rows_before, sizes)
         size = value_bytes(columns) if sizes is None else int(sizes[-1])
         if self._origin and rows and not self._pack:
-            files, numbers = item.positions.origins(draft.places)
-            columns = columns | {(FILE,): self._paths[files], (RECORD,): numbers}
+            paths, numbers = item.positions.paths(draft.places), item.positions.origins(draft.places)[1]
+            columns = columns | {(FILE,): paths, (RECORD,): numbers}
             columns |= source_column(self._mixed_as, rows) if self._mixed_as and self._bucket else {}
         return RowBatch(
             item.epoch, columns, self._pads, rows, size, records, by_record.after_rows, (), by_record
         )
 
     def _describe(self, positions: PositionMap, places: Ints) -> str:
-        files, numbers = positions.origins(places)
+        paths, numbers = positions.paths(places), positions.origins(places)[1]
         parts = []
-        for file in dict.fromkeys(files.tolist()):
-            found = np.sort(numbers[files == file]).tolist()
+        for path in dict.fromkeys(paths.tolist()):
+            found = np.sort(numbers[paths == path]).tolist()
             if len(found) == 1:
                 records = f"record {found[0]}"
             elif len(found) <= _NAMED_RECORDS:
                 records = f"records {', '.join(map(str, found))}"
             else:
                 records = f"{len(found)} of the records {found[0]} to {found[-1]}"
-            parts.append(f"{self._paths[file]}, {records}")
+            parts.append(f"{path}, {records}")
         return self._source + listed(parts, str)
 
 

@@ -84,11 +84,13 @@ async def mix_rows(
             list(feeds),
             schedule_of(sources, spec.rank, spec.world_size) if len(feeds) > 1 else None,
         )
-        starved, latest = None, dict[str, tuple[Span, int]]()
+        starved, latest, due = None, dict[str, tuple[Span, int]](), None
         while starved is None:
             lease = await io.memory.groups.lease()
-            picks = schedule.next(_block_rows(io, spec, sources, feeds, sent)) if schedule else None
-            picks, counts, starved = await _available(picks, list(feeds.values()))
+            if schedule and (due is None or not len(due)):
+                due = schedule.next(_block_rows(io, spec, sources, feeds, sent))
+            picks, counts, starved = await _available(due, list(feeds.values()))
+            due = None if due is None else due[sum(counts) :]
             if not (rows := sum(counts)):
                 lease.release()
                 continue
@@ -111,8 +113,11 @@ async def mix_rows(
         if error := (feed := feeds.pop(name)).error:
             feed.error = None  # Or it would be in a cycle with its traceback.
             raise error
+        if feed.follows and not any(other.follows for other in feeds.values()):
+            return  # The other sources are endless.
         if feeds:
-            logger.warning("source %s has given its epochs, and drops out of the mix", shown(name))
+            cause = "seen its marker" if feed.follows else "given its epochs"
+            logger.warning("source %s has %s, and drops out of the mix", shown(name), cause)
         sources = sources | {name: replace(sources[name], position=feed.end or sources[name].position)}
         sources = reweighted(
             sources, {name: sources[name].weight for name in feeds}, spec.rank, spec.world_size
@@ -133,16 +138,18 @@ def _block_rows(
 
 
 async def _available(picks: Ints | None, feeds: list[Feed]) -> tuple[Ints | None, list[int], int | None]:
-    """Wait for the rows. Return the picks that can be served, their counts, and the source that ran dry."""
+    """Wait for the rows. Return the picks that can be served, their counts, and the source that ran dry.
+
+    A `Follow` is waited for only when it has the first pick, since its rows must not wait for later ones.
+    """
     if picks is None:
         await feeds[0].fill(1)
         return None, [feeds[0].rest_of_item], None if feeds[0].ready else 0
     stop, starved = len(picks), None
     for source, count in enumerate(np.bincount(picks, minlength=len(feeds)).tolist()):
-        await feeds[source].fill(count)
-        if (
-            feeds[source].ready < count
-            and (row := int((picks == source).nonzero()[0][feeds[source].ready])) < stop
-        ):
-            stop, starved = row, source
+        feed = feeds[source]
+        await feed.fill(int(picks[0] == source) if feed.follows else count)
+        await feed.fill(count, wait=False)
+        if feed.ready < count and (row := int((picks == source).nonzero()[0][feed.ready])) < stop:
+            stop, starved = row, source if feed.ended else None
     return picks[:stop], np.bincount(picks[:stop], minlength=len(feeds)).tolist(), starved

@@ -99,4 +99,5 @@ class LocalBackend(Backend):
             identity,
             mount=self._object_stores.get(status.st_dev),
             device=status.st_dev,
+            modified=status.st_mtime,
         )

@@ -90,9 +90,11 @@ def check_unchanged(file: File, status: Status) -> None:
         raise ChangedError(f"its size went from {file.size} to {size} bytes")
     if str(modified_ns) != file.version:
         raise ChangedError("it was modified or replaced")
+    if listed_links and not links and not os.path.exists(file.location):
+        raise FileNotFoundError(errno.ENOENT, "it was deleted")
     # Some mounts make up inode numbers, so a new one alone means nothing.
     if (inode != listed_inode and changed_ns != listed_changed_ns) or (listed_links and not links):
-        raise ChangedError("it was replaced or deleted")
+        raise ChangedError("it was replaced")
 
 
 def _check(file: File, status: Status, offset: int, size: int, filled: int) -> None:

@@ -19,11 +19,9 @@ from .base import Identity, RemoteBackend, check_version, validators
 
 T = TypeVar("T")
 
+_TIME_FIELDS = "mtime", "LastModified", "last_modified", "updated", "created"
 # The first ones survive an edit of the metadata.
-_VERSION_FIELDS = (
-    *("generation", "blob_id", "xet_hash", "ETag", "etag"),
-    *("mtime", "LastModified", "last_modified", "updated", "created"),
-)
+_VERSION_FIELDS = "generation", "blob_id", "xet_hash", "ETag", "etag", *_TIME_FIELDS
 _ABANDONED_SECONDS = 3  # A copy of the wrong size that has not grown for so long was left by a kill.
 
 
@@ -89,7 +87,8 @@ class FsspecBackend(RemoteBackend):
             return self._folder(url)
         if info.get("size") is None:
             raise OSError(errno.ESPIPE, "the file system does not say how large the file is")
-        return self._file(url, int(info["size"]), Identity(_validators(info)))
+        modified = next(filter(None, map(info.get, _TIME_FIELDS)), None)
+        return self._file(url, int(info["size"]), Identity(_validators(info)), modified)
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
         def from_copy(fs: Any, path: str, may_delete: bool = True) -> bytes:

@@ -122,7 +122,7 @@ def _listed(item: Any) -> Listed:
     metadata = {name.lower(): value for name, value in (item.get("metadata") or {}).items()}
     if item.get("size") is None or "true" in (metadata.get("hdi_isfolder"), metadata.get("is_directory")):
         return Listed(item.name)
-    return Listed(item.name, item.size, _validators(item))
+    return Listed(item.name, item.size, _validators(item), item.get("last_modified"))
 
 
 def _validators(blob: Any) -> dict[str, str]:

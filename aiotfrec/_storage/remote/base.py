@@ -6,6 +6,7 @@ import errno
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from ..._errors import missing_extra
@@ -112,12 +113,22 @@ class RemoteBackend(Backend):
         options = self._options | {"asynchronous": True, "skip_instance_cache": True} | options
         return url_to_fs(url or f"{self._url.partition(':')[0]}://", **options)[0]
 
-    def _file(self, url: str, size: int, identity: Identity) -> File:
+    def _file(self, url: str, size: int, identity: Identity, modified: Any = None) -> File:
         version = next(iter(identity.validators.values()), "")
-        return File(found_path(url), url, url, self, size, version, identity=identity)
+        return File(
+            found_path(url), url, url, self, size, version, identity=identity, modified=_seconds(modified)
+        )
 
     def _folder(self, url: str) -> File:
         return File(found_path(url), url, url, self, 0, "", is_folder=True)
+
+
+def _seconds(when: datetime | float | str | None) -> float:
+    """Clients give times in each of these forms. One that is not understood counts as unknown."""
+    with contextlib.suppress(TypeError, ValueError):
+        when = datetime.fromisoformat(when) if isinstance(when, str) else when
+        return when.timestamp() if isinstance(when, datetime) else float(when or 0)
+    return 0.0
 
 
 def validators(**values: Any) -> dict[str, str]:

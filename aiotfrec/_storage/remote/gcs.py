@@ -95,4 +95,9 @@ def _path(key: Key) -> str:
 
 
 def _listed(item: dict[str, Any]) -> Listed:
-    return Listed(item["name"], int(item["size"]), validators(generation=item.get("generation")))
+    return Listed(
+        item["name"],
+        int(item["size"]),
+        validators(generation=item.get("generation")),
+        item.get("timeCreated"),
+    )

@@ -5,6 +5,7 @@ as a missing file, and its `cat_file` returns the whole body if the server ignor
 """
 
 import contextlib
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from ..files import Entry, File, Page
@@ -60,4 +61,6 @@ class HTTPBackend(WebBackend):
                 size = total_size(response.headers.get("Content-Range"))
                 await response.read()  # So that the connection can be used again.
             identity = Identity(validators_of(response), ranges=response.status != 200)
-            return self._file(url, UNKNOWN_SIZE if size is None else size, identity)
+            date = parsedate_tz(response.headers.get("Last-Modified", ""))
+            modified = date and date[0] <= 9999 and mktime_tz(date)
+            return self._file(url, UNKNOWN_SIZE if size is None else size, identity, modified)

@@ -50,6 +50,9 @@ class HubBackend(ObjectStore, WebBackend):
         self.endpoint = self._fs.endpoint
         return await self._new_session()
 
+    def refresh(self) -> None:
+        self._commits = {}
+
     async def _login(self, url: Any) -> dict[str, str]:
         """Return the headers for a URL. The token is looked up each time, since it may have been renewed."""
         from huggingface_hub.utils import build_hf_headers
@@ -74,10 +77,10 @@ class HubBackend(ObjectStore, WebBackend):
         async with self._pinning:
             path = await self._threads.submit(self._fs.resolve_path, url)
             branch = repository, revision = f"{path.repo_type}s/{path.repo_id}", path.revision
-            if branch not in self._commits:
+            if not (commit := self._commits.get(branch)):
                 about, _ = await self._api(self._api_url(f"{repository}@{revision}", "revision"))
-                self._commits[branch] = about["sha"]
-        return Key(f"{repository}@{self._commits[branch]}", path.path_in_repo)
+                commit = self._commits[branch] = about["sha"]
+        return Key(f"{repository}@{commit}", path.path_in_repo)
 
     async def _head(self, key: Key) -> Listed | None:
         found, _ = await self._api(self._api_url(key.bucket, "paths-info"), {"paths": key.name})

@@ -1,6 +1,7 @@
 """Folders and files on a store that has only keys, which it lists by prefix, a page at a time."""
 
 from abc import abstractmethod
+from datetime import datetime
 from typing import NamedTuple
 
 from ..failures import is_denied, is_missing, status_of
@@ -23,6 +24,7 @@ class Listed(NamedTuple):
     name: str
     size: int | None = None
     validators: dict[str, str] | None = None
+    modified: datetime | str | None = None
 
 
 class ObjectStore(RemoteBackend):
@@ -81,7 +83,7 @@ class ObjectStore(RemoteBackend):
     def _described(self, url: str, key: Key, item: Listed) -> File:
         if item.size is None:
             return self._folder(url)
-        return self._file(url, item.size, Identity(item.validators or {}, key))
+        return self._file(url, item.size, Identity(item.validators or {}, key), item.modified)
 
 
 def _as_prefix(name: str) -> str:

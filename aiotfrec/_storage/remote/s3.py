@@ -93,7 +93,10 @@ class S3Backend(ObjectStore):
         token = reply.get("NextContinuationToken") if reply.get("IsTruncated") else None
         if reply.get("IsTruncated", True) and not token:  # botocore takes an empty reply for an empty page.
             raise OSError(errno.EIO, "the server sent an incomplete listing")
-        found = [Listed(item["Key"], item["Size"], _validators(item)) for item in reply.get("Contents", ())]
+        found = [
+            Listed(item["Key"], item["Size"], _validators(item), item.get("LastModified"))
+            for item in reply.get("Contents", ())
+        ]
         return found + [Listed(item["Prefix"]) for item in reply.get("CommonPrefixes", ())], token
 
     async def _read(self, file: File, offset: int, size: int) -> bytes:
