@@ -13,7 +13,7 @@ SANITIZE := -g -O1 -fno-sanitize-recover=all -fsanitize=address,undefined
 INTEGRATION := tests/integration/on-loopback $(RUN) -m pytest -q -ra --durations 10
 MOUNT_TESTS := tests/integration/test_object_mounts.py
 STORAGE_TESTS := $(patsubst %,tests/integration/test_%.py,clouds real_storage services uploads writing_without_rename)
-TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face keras lightning ray torch trainers)
+TRAINER_TESTS := $(patsubst %,tests/integration/test_%.py,hugging_face jax keras lightning ray torch trainers)
 THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_conformance tasks/test_queues \
 	$(addprefix stream/test_,batches freeing interrupts jobs))
 # Where the two back ends have code of their own. `make test PORTABLE_TESTS=tests` runs all on both.

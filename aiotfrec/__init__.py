@@ -141,7 +141,7 @@ _LAZY = {
     "_shard_writer": "AsyncShardWriter ShardWriter",
     "_writer": "AsyncTFRecordWriter TFRecordWriter awrite_shards write_shards",
 }
-_ADAPTERS = ("arrow", "inputs", "ray", "tfds", "torch", "transformers")
+_ADAPTERS = ("arrow", "inputs", "jax", "ray", "tfds", "torch", "transformers")
 
 
 def _load(name: str) -> Any:

@@ -3,6 +3,7 @@
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
@@ -274,7 +275,12 @@ class Shard:
 
     @classmethod
     def from_env(cls, even: bool | None = None) -> Self:
-        """Read the variables of torchrun, or else mpirun, or else srun. With none, this is the only rank."""
+        """Ask a JAX job, or read the variables of torchrun, Lightning, mpirun or srun, in this order.
+
+        With none, this is the only rank.
+        """
+        if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+            return cls(jax.process_index(), jax.process_count(), even)
         if not (names := _launcher_variables()):
             return cls(0, 1, even)
         found = {name: os.environ.get(name) or None for name in names}
@@ -305,6 +311,13 @@ def _launcher_variables() -> tuple[str, str] | None:
     The innermost launcher counts: under mpirun in a Slurm job, Slurm's variables describe mpirun's daemons.
     """
     env = {name: value for name, value in os.environ.items() if value}
+    if "RANK" not in env and {"NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"} <= env.keys():  # Lightning's launcher
+        if env["NODE_RANK"] != "0":
+            raise ValueError(
+                "Lightning's launcher does not tell a rank on a later node; "
+                "pass Shard(trainer.global_rank, trainer.world_size), or use TFRecordLoader"
+            )
+        return "LOCAL_RANK", "WORLD_SIZE"
     if "RANK" in env or "WORLD_SIZE" in env:
         return "RANK", "WORLD_SIZE"
     for rank, world_size in _MPI_VARIABLES:
@@ -324,7 +337,7 @@ def _launcher_variables() -> tuple[str, str] | None:
 
 def ranks_on_this_machine() -> int:
     """Return the world size if the launcher says that all ranks run here, and else 1."""
-    names = _launcher_variables()
+    names = None if os.environ.get("NODE_RANK", "0") != "0" else _launcher_variables()
     size = os.environ.get(names[1], "") if names else ""
     on_one_node = names and names[0] == "SLURM_PROCID" and os.environ.get("SLURM_STEP_NUM_NODES") == "1"
     is_all = on_one_node or (names and os.environ.get(_LOCAL_SIZES.get(names[1], "")) == size)

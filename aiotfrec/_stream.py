@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from ._io.metrics import Metrics, SourceStats, Stats
@@ -12,6 +14,7 @@ from ._pipeline.finish.in_flight import Landing, state_after
 from ._pipeline.finish.transform import Transform
 from ._pipeline.output import OutputQueue
 from ._pipeline.pipeline import pipeline_thread
+from ._pipeline.positions import Progress
 from ._shown import shown
 from ._spec.stream_spec import StreamSpec
 from ._tasks.notifier import running_loop
@@ -62,10 +65,7 @@ class Stream(Generic[Batch]):
         Pass it as `state=` to get exactly the batches that would have followed. A batch that
         was only prefetched does not count. It does no I/O, and still works after closing.
         """
-        last, start, flight = self._output.last, self._output.state, self._spec.flight
-        if isinstance(last, Landing) and flight is not None:
-            return last.saved(start, flight)
-        return state_after(last, start).to_dict() if last else self._spec.start_state(start)
+        return bookmark(self)()
 
     def stats(self) -> Stats:
         """Return what the stream has done so far, and what holds it back."""
@@ -232,6 +232,17 @@ class Stream(Generic[Batch]):
         await self._thread.astop()
         if self._transform:
             await self._transform.caller.wait_for_cancelled()
+
+
+def bookmark(stream: Stream) -> Callable[[], dict[str, Any]]:
+    """Return a function that gives the stream's state as it is now. Only calling that takes time."""
+    return partial(_state, stream._spec, stream._output.state, stream._output.last)
+
+
+def _state(spec: StreamSpec, start: State | RowState, last: Progress | None) -> dict[str, Any]:
+    if isinstance(last, Landing) and spec.flight is not None:
+        return last.saved(start, spec.flight)
+    return state_after(last, start).to_dict() if last else spec.start_state(start)
 
 
 def rows_received(stream: Stream) -> int:

@@ -1,7 +1,8 @@
 """A `transformers.Trainer` that takes a `TFRecordLoader` wherever it takes a data set."""
 
+import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,27 +14,31 @@ from ._ragged import Ragged
 
 try:
     import torch
-    from accelerate.utils import find_batch_size, gather_object, recursively_apply
+    from accelerate.utils import find_batch_size, recursively_apply
     from transformers import Trainer
     from transformers.trainer_utils import get_last_checkpoint, has_length
 except ImportError as error:
     raise missing_extra("aiotfrec.transformers", "Transformers and Accelerate", "transformers") from error
 
+from ._rows.padding import POSITIONS, SEGMENT_IDS
+from ._torch.ranks import gather_states
 from .torch import TFRecordLoader
 
 __all__ = ["TFRecordTrainer"]
 
 _STATE_FILE = "tfrecord_loader.json"
+_IGNORED = -100  # a label that the loss leaves out
 
 
 class TFRecordTrainer(Trainer):  # type: ignore[misc]
     """A `Trainer` whose checkpoints hold the loader's position, and whose evaluation leaves padding out.
 
-    A batch's columns, but for `_mask`, are the model's arguments. Other data sets work as in `Trainer`.
+    A batch's columns, but for `_mask`, are the model's arguments. Packed `input_ids` come with
+    `position_ids` and `labels` that keep their segments apart. Other data sets work as in `Trainer`.
     """
 
-    _evaluated_rows: int | None = None  # of all ranks; None unless a loader is being evaluated
-    _is_padded = False  # whether that loader has `pad_remainder`
+    _evaluated: TFRecordLoader | None = None
+    _evaluated_rows = 0  # of all ranks
     _resumes_from: str | None = None
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +53,8 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
         loader = self.train_dataset
         if not isinstance(loader, TFRecordLoader):
             return super().get_train_dataloader()
+        self._tell_ranks(loader)
+        self._states: dict[int, Any] = {}  # the loader's, before the latest steps
         if not has_length(loader) and loader._spec.epochs is not None:
             raise ValueError(
                 "the Trainer finds the epoch of a step from len(), which this loader lacks; "
@@ -62,21 +69,37 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
             return dataloader  # Its state has already put it past those batches.
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.train_dataset, TFRecordLoader) and "_mask" in inputs:
-            raise ValueError("the model would learn from padding; use pad_remainder only for evaluation")
-        return super().training_step(model, inputs, *args, **kwargs)
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        loader, step = self.train_dataset, self.state.global_step
+        if not isinstance(loader, TFRecordLoader):
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        self._states = {step - 1: self._states.get(step - 1), step: loader._own_state()}
+
+        def checked(batch: Any) -> Any:
+            if "_mask" in batch:
+                raise ValueError("the model would learn from padding; use pad_remainder only for evaluation")
+            return self._for_model(batch, loader)
+
+        return super().get_batch_samples(map(checked, epoch_iterator), *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Save the model and, in a checkpoint, the positions of all ranks."""
         super().save_model(output_dir, *args, **kwargs)
         # Not in `on_save`: older checkpoints are deleted by then, so a kill would leave none whole.
-        if self.is_in_train and self.control.should_save and isinstance(self.train_dataset, TFRecordLoader):
-            state = self.train_dataset.state_dict()
-            states = gather_object([state]) if isinstance(state, Mapping) else state
-            if self.args.should_save:
-                saved = {"epoch_layout": self._epoch_layout(), "states": states}
-                Path(output_dir or self.args.output_dir, _STATE_FILE).write_text(json.dumps(saved))
+        loader, step, folder = self.train_dataset, self.state.global_step, Path(output_dir or "")
+        if not (
+            self.is_in_train and isinstance(loader, TFRecordLoader) and folder.name == f"checkpoint-{step}"
+        ):
+            return
+        # On SIGTERM it may come in the middle of a step, and on each rank at another point.
+        states, spec = (
+            self._states | {max(self._states, default=step - 1) + 1: loader._own_state()},
+            loader._for_this_rank(),
+        )
+        ranks = [states] if spec.ranks_share_state else gather_states(states, spec.shard, None)
+        if self.args.should_save:
+            saved = {"epoch_layout": self._epoch_layout(), "states": [rank[step] for rank in ranks]}
+            (folder / _STATE_FILE).write_text(json.dumps(saved))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -96,22 +119,31 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
                 "batch_eval_metrics learns of the last batch only from a DataLoader; "
                 "to save memory, use preprocess_logits_for_metrics or eval_accumulation_steps"
             )
-        self._evaluated_rows, self._is_padded = 0, dataloader._spec.pad_remainder
+        self._tell_ranks(dataloader)
+        # Ranks that share a model have the same rows, which count on the first of them.
+        shard, place = dataloader._for_this_rank().shard, self.args.process_index
+        places = self.accelerator.gather(
+            torch.tensor([shard.rank if shard else place], device=self.args.device)
+        )
+        self._is_first_of_model = not (places[:place] == places[place]).any()
+        self._evaluated, self._evaluated_rows = dataloader, 0
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
             return output._replace(num_samples=self._evaluated_rows)
         finally:
-            self._evaluated_rows = None
+            self._evaluated = None
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the model on a batch's real rows, and have the Trainer gather only their results."""
-        if self._evaluated_rows is not None:
-            inputs = dict(inputs)
+        if self._evaluated:
+            inputs = self._for_model(inputs, self._evaluated)
             mask = inputs.pop("_mask", None)
-            if mask is None and self._is_padded:
+            if mask is None and self._evaluated._spec.pad_remainder:
                 raise ValueError("the loader's transform must keep `_mask`, or padding would count as rows")
             rows = find_batch_size(inputs) if mask is None else int(mask.sum())
-            counts = self.accelerator.gather(torch.tensor([rows], device=self.args.device))
+            counts = self.accelerator.gather(
+                torch.tensor([rows * self._is_first_of_model], device=self.args.device)
+            )
             self._evaluated_rows += int(counts.sum())
             self.gather_function = partial(_gather_rows, self.accelerator.gather, counts)
             if mask is not None and rows < len(mask):
@@ -124,9 +156,50 @@ class TFRecordTrainer(Trainer):  # type: ignore[misc]
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if self._evaluated_rows is not None:
+        if self._evaluated:
             num_items_in_batch = None  # Each rank's loss is weighted by its rows, so it must be its own mean.
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _tell_ranks(self, loader: TFRecordLoader) -> None:
+        if self.get_sp_size() > 1:
+            raise ValueError(
+                "DeepSpeed's sequence parallelism needs a DataLoader, so it takes no TFRecordLoader"
+            )
+        loader._model_ranks = self.get_tp_size() * self.get_cp_size()
+
+    def _for_model(self, batch: Any, loader: TFRecordLoader) -> Any:
+        """Transformers finds a packed row's segments in `position_ids`, if there is no mask and no cache."""
+        batch, pack = dict(batch), loader._spec.pack
+        if not pack or "input_ids" not in batch:
+            return batch
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            raise ValueError(
+                "an encoder-decoder model cannot keep packed segments apart; use bucket, not pack"
+            )
+        stems = [name.removesuffix(SEGMENT_IDS) for name in batch if name.endswith(SEGMENT_IDS)]
+        if (
+            not (stem := "input_ids" if "input_ids" in stems else next(iter(stems), ""))
+            or stem + POSITIONS not in batch
+        ):
+            pads = pack.pad if isinstance(pack.pad, Mapping) else {}
+            if batch.keys() & {"position_ids", "attention_mask"} or pads.get("labels") == _IGNORED:
+                return batch  # The caller has seen to it.
+            raise ValueError(f"the loader's transform must keep the columns *{SEGMENT_IDS} and *{POSITIONS}")
+        parameters = inspect.signature(self.accelerator.unwrap_model(self.model).forward).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        positions = batch[stem + POSITIONS].long()  # They are 0 in padding too.
+        labels = batch.get("labels", batch["input_ids"]).long().masked_fill(positions == 0, _IGNORED)
+        added = {"position_ids": positions, "labels": labels} | (
+            {"use_cache": False} if self.args.use_cache else {}
+        )
+        if batch.get("attention_mask", positions).ndim == 2 and (takes_any or "position_ids" in parameters):
+            batch.pop("attention_mask", None)
+        kept = {
+            name: batch[name]
+            for name in batch
+            if name in parameters or not name.endswith((SEGMENT_IDS, POSITIONS))
+        }
+        return kept | {name: value for name, value in added.items() if takes_any or name in parameters}
 
     def _epoch_layout(self) -> dict[str, int]:
         """Return the figures from which the Trainer finds the epoch and the batch of a step."""

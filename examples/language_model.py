@@ -93,7 +93,7 @@ def train(folder, steps, after_step=None):
         saved = torch.load(checkpoint)
         for name, part in {"model": model, "optimizer": optimizer, "loader": loader}.items():
             part.load_state_dict(saved[name])
-    loader.set_epoch(0)  # The run is one pass, so more steps go on from its last batch.
+    loader.set_epoch(0)  # The run is one pass, so a checkpoint from its last batch leaves nothing to do.
 
     parallel = nn.parallel.DistributedDataParallel(model)
     for done, batch in enumerate(loader, loader.batches_done + 1):

@@ -14,6 +14,7 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_FRAMEWORKS = ROOT / "docs/trainers.md"
 NEEDS_HUGGING_FACE = ROOT / "docs/hugging-face.md"
+NEEDS_JAX = ROOT / "docs/jax.md"
 
 
 def blocks(page):

@@ -10,7 +10,7 @@ import aiotfrec
 import pages
 from support import ROOT, python
 
-RUN_IN_INTEGRATION = pages.NEEDS_FRAMEWORKS, pages.NEEDS_HUGGING_FACE
+RUN_IN_INTEGRATION = pages.NEEDS_FRAMEWORKS, pages.NEEDS_HUGGING_FACE, pages.NEEDS_JAX
 RUNNABLE = [page for page in pages.PAGES if pages.blocks(page) and page not in RUN_IN_INTEGRATION]
 CHANGELOG = ROOT / "CHANGELOG.md"
 

@@ -2,16 +2,19 @@
 
 A pass says which streams to read. Its state is a stream's, with one more field, "dataset", which holds:
 
-    first_epoch   that of the pass
-    ended         from a `TFRecordLoader`: true if the pass has delivered its last batch
-    layout        with several workers: what must stay the same for this worker's state to keep its meaning
-    taken         with several workers, unless it is a row stream: see `_BatchShare`
-    first_step    with several workers of a row stream: the rank's batches before they began to share them
+    first_epoch    the pass's number: the epoch with which it began, unless the stream is endless
+    ended          true if the pass has delivered its last batch
+    steps_before   if the stream is endless: the batches of the passes before
+    trainer_epoch  the epoch of a Lightning trainer, in which there may be several passes
+    layout         with several workers: what must stay the same for this worker's state to keep its meaning
+    taken          with several workers, unless it is a row stream: see `_BatchShare`
+    first_step     with several workers of a row stream: the batches before they began to share them
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._options import Shard
 from .._order.position import Position
@@ -33,25 +36,42 @@ class Pass:
     """The batches of one stream, and the position after the last one that was counted."""
 
     def __init__(self, spec: StreamSpec, extra: dict[str, Any]) -> None:
-        self.spec, self._extra = spec, {"first_epoch": spec.first_epoch, **extra}
-        self.first_epoch, self.batches_done = spec.first_epoch, spec.batches_received
+        self.spec, self.extra, self.number = spec, extra, int(extra["first_epoch"])
+        self.batches_done: int = spec.batches_received - extra.get("steps_before", 0)
+        self.is_exhausted = False  # whether the caller has asked for a batch after the last
         self._position: Callable[[], dict[str, Any]] = spec.start_state
+        self._position_before: Callable[[], dict[str, Any]] = self._position
 
     def __reduce__(self) -> Any:
         """A copy goes on from here. The running stream stays behind."""
-        return Pass, (self.spec.replace(state=self._position()), self._extra)
+        return Pass, (self.spec.replace(state=self._position()), dict(self.extra))
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.extra.get("ended"))
+
+    def end(self) -> None:
+        self.extra["ended"] = True
+
+    def length(self, count_records: Callable[[], int]) -> int | None:
+        """Return what `batches_done` will come to, if that is known."""
+        spec = self.spec
+        return spec.length(count_records) - self.extra.get("steps_before", 0) if spec.has_length else None
 
     def streams(self) -> Iterator[StreamSpec]:
         """Yield the streams to read. Each must have been read, and its batches counted, before the next."""
         yield self.spec
 
     def count_batch(self, position: Callable[[], dict[str, Any]]) -> None:
-        """`position` is the `state_dict` of the stream that gave the batch."""
-        self._position = position
+        """`position` gives the state after the batch."""
+        self._position_before, self._position = self._position, position
         self.batches_done += 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._position() | {"dataset": dict(self._extra)}
+    def state_dict(self, lags: bool = False) -> dict[str, Any]:
+        """If it `lags`, the last batch does not count: the caller has only fetched it ahead."""
+        if lags and not self.is_exhausted:
+            return self._position_before() | {"dataset": self.extra | {"ended": False}}
+        return self._position() | {"dataset": dict(self.extra)}
 
 
 class _BatchShare(Pass):
@@ -68,7 +88,29 @@ class _BatchShare(Pass):
         self._worker, self._count_records = worker, count_records
         self._position = lambda: self._start.to_dict()
 
+    def length(self, count_records: Callable[[], int]) -> None:
+        return None
+
     def streams(self) -> Iterator[StreamSpec]:
+        spec = self.spec
+        for count in self._epochs():
+            epoch = self._start.position.epoch
+            yield spec.replace(
+                self._part(count), first_epoch=epoch, epochs=1, steps=None, state=self._position()
+            )
+        before = self._start.batches
+        if masked := self._part(max((spec.fixed_length or 0) - before, 0)):
+            first = before + masked.start
+            start = replace(self._start, step=first - 1 if first else None)
+            yield spec.replace(steps=before + masked.stop, state=start.to_dict())
+
+    def skip_to_end(self) -> dict[str, Any]:
+        """Return the rank's state after the batches of all workers. The index tells it."""
+        deque(self._epochs(), 0)
+        return self._position()
+
+    def _epochs(self) -> Iterator[int]:
+        """Yield the rank's batches in each epoch, and then move past them."""
         spec = self.spec
         schedule = spec.schedule(self._count_records())
         while spec.epochs_end is None or self._start.position.epoch < spec.epochs_end:
@@ -81,19 +123,15 @@ class _BatchShare(Pass):
                 if before >= spec.steps:
                     return
                 count = min(count, spec.steps - before)
-            yield spec.replace(
-                self._part(count), first_epoch=position.epoch, epochs=1, steps=None, state=self._position()
+            yield count
+            rows, step = (
+                schedule.epoch(position, range(count)),
+                before + count - 1 if before + count else None,
             )
-            step = before + count - 1 if before + count else None
             self._start = replace(
-                self._start, position=Position(position.epoch + 1), epoch=position.epoch, step=step
+                self._start, position=rows.position_at(rows.stop), epoch=position.epoch, step=step
             )
-            self._extra["taken"] = 0
-        before = self._start.batches
-        if masked := self._part(max((spec.fixed_length or 0) - before, 0)):
-            first = before + masked.start
-            start = replace(self._start, step=first - 1 if first else None)
-            yield spec.replace(steps=before + masked.stop, state=start.to_dict())
+            self.extra["taken"] = 0
 
     def count_batch(self, position: Callable[[], dict[str, Any]]) -> None:
         if self._start.files is None:
@@ -101,14 +139,14 @@ class _BatchShare(Pass):
             self._start = replace(
                 self._start, **{name: bound[name] for name in ("order", "files", "records")}
             )
-        self._extra["taken"] += 1
+        self.extra["taken"] += 1
 
     def _part(self, count: int) -> range:
         """Return those of the rank's next `count` batches that this worker has yet to yield."""
         # DataLoader asks the workers in turn, so the longer parts go to those whose turn is next.
         number, workers = self._worker
         return cut(count, workers, (number - self._start.batches) % workers, even=False)[
-            self._extra["taken"] :
+            self.extra["taken"] :
         ]
 
 
@@ -123,42 +161,37 @@ def check_state(spec: StreamSpec, saved: SavedState) -> None:
         )
 
 
-def has_ended(spec: StreamSpec, saved: SavedState) -> bool:
-    """Return whether a loader's state says that nothing of its pass is left for this rank."""
-    return all(_extra(state).get("ended") for state in _of_rank(spec, _listed(saved)))
+class Progress(NamedTuple):
+    """What a state, or a list of them, says of its pass."""
+
+    number: int
+    ended: bool
+    trainer_epoch: int | None
 
 
-def is_before(saved: SavedState | None, epoch: int) -> bool:
-    """Return whether a state is of a pass before the one that begins with `epoch`."""
-    return saved is not None and any(
-        _extra(state).get("first_epoch", epoch) < epoch for state in _listed(saved)
+def progress_of(spec: StreamSpec, saved: SavedState) -> Progress:
+    states = _of_rank(spec, _listed(saved))
+    ended = all(_extra(state).get("ended") for state in states)
+    return Progress(
+        max(_number(spec, state) for state in states), ended, _extra(states[0]).get("trainer_epoch")
     )
 
 
 def begin_pass(
-    spec: StreamSpec,
-    epoch: int | None,
-    saved: SavedState | None,
-    worker: Worker,
-    count_records: Callable[[], int],
+    spec: StreamSpec, number: int, saved: SavedState | None, worker: Worker, count_records: Callable[[], int]
 ) -> Pass:
-    """Return a rank's next pass. It goes on from `saved`, unless `epoch` is later than that state's pass."""
+    """Return a rank's pass of this number, which goes on from `saved`.
+
+    That is a state of the same pass or, if the stream is endless, of an earlier one.
+    """
     as_rank = worker.among > 1 and spec.is_row_stream
     states = [] if saved is None else _listed(saved)
     states = states if as_rank else _of_rank(spec, states)
-    default = spec.first_epoch if epoch is None else epoch
-    began = {_first_epoch(spec, state, default) for state in states} or {default}
-    if epoch is not None and epoch > max(began):
-        saved, states, began = None, [], {epoch}
-    if len(began) > 1:
+    if len(began := {_number(spec, state) for state in states}) > 1:
         raise ValueError(
             f"the states in the list are of different passes, from epochs {sorted(began)}; "
             "save them between the same two calls of set_epoch"
         )
-    (first_epoch,) = began
-    if epoch is not None or first_epoch != spec.first_epoch:
-        spec = spec.replace(first_epoch=first_epoch)
-
     layout = {"worker": worker.number, "num_workers": worker.among, "world size": spec.world_size}
     layout |= {} if spec.is_row_stream else {"batch_size": spec.batch_size}
     theirs, ours = _extra(states[0]) if states else {}, [*layout.values()]
@@ -167,30 +200,50 @@ def begin_pass(
             f"the state is for [{', '.join(layout)}] = {theirs['layout']}, not {ours}; "
             "to resume with other values, save with num_workers=0"
         )
-    if worker.among == 1:
-        return Pass(spec.replace(state=saved), {})
-    if not spec.ordered or any("in_flight" in state for state in states):
+    if worker.among > 1 and (not spec.ordered or any("in_flight" in state for state in states)):
         raise ValueError(
             "workers take turns, which ordered=False would not; use num_workers=0, and concurrency"
         )
+
+    extra: dict[str, Any] = {"first_epoch": number}
+    if number != spec.first_epoch and (spec.epochs is not None or not states):
+        spec = spec.replace(first_epoch=number)
+    if spec.epochs is None and spec.steps is not None and states:
+        before = theirs.get("steps_before", 0)
+        if number not in began:
+            if "taken" in theirs:
+                last = begin_pass(spec, min(began), saved, worker, count_records)
+                states = [saved := cast(_BatchShare, last).skip_to_end()]
+            before = max(0 if state["step"] is None else state["step"] + 1 for state in states)
+            theirs = {"first_step": before} if "first_step" in theirs else {}
+        spec, extra["steps_before"] = spec.replace(steps=before + spec.steps), before
+    if worker.among == 1:
+        return Pass(spec.replace(state=saved), extra)
+    extra["layout"] = ours
     if as_rank:
-        return _as_further_rank(spec, ours, states, worker)
+        return _as_further_rank(spec, extra, states, theirs.get("first_step"), worker)
     spec = spec.replace(state=saved)
     if not spec.indexed:
         raise ValueError("workers need the index to divide the batches; use indexed=True or num_workers=0")
-    extra = {"layout": ours, "taken": theirs.get("taken", 0)}
-    return _BatchShare(spec, extra, worker, count_records)
+    return _BatchShare(spec, extra | {"taken": theirs.get("taken", 0)}, worker, count_records)
 
 
 def _as_further_rank(
-    rank: StreamSpec, layout: list[int], states: Sequence[Mapping[str, Any]], worker: Worker
+    rank: StreamSpec,
+    extra: dict[str, Any],
+    states: Sequence[Mapping[str, Any]],
+    first_step: int | None,
+    worker: Worker,
 ) -> Pass:
-    """Begin a row stream's worker, from its own state or from those of all ranks. Workers share `steps`."""
+    """Begin a row stream's worker, from its own state, which has a `first_step`, or from those of all ranks.
+
+    Workers share `steps`.
+    """
     # The rank's own options have passed the rule on unequal counts, and workers keep step only to take turns.
     even = None if rank.by_turns else False
     shard = Shard(rank.rank * worker.among + worker.number, rank.world_size * worker.among, even)
-    if states and "layout" in (theirs := _extra(states[0])):
-        state, first_step = states[0], theirs["first_step"]
+    if first_step is not None:
+        state = states[0]
     else:
         if len(states) == 1 and states[0]["world_size"] > 1:
             raise ValueError(
@@ -203,15 +256,13 @@ def _as_further_rank(
     steps = rank.steps
     if steps is not None:
         steps = first_step + len(cut(max(steps - first_step, 0), worker.among, worker.number, even=False))
-    return Pass(
-        rank.replace(shard=shard, steps=steps, state=state), {"layout": layout, "first_step": first_step}
-    )
+    return Pass(rank.replace(shard=shard, steps=steps, state=state), extra | {"first_step": first_step})
 
 
-def _first_epoch(spec: StreamSpec, state: Mapping[str, Any], default: int) -> int:
+def _number(spec: StreamSpec, state: Mapping[str, Any]) -> int:
     """Return that of a pass's state, or of a stream's, unless the stream's is to give way to the option."""
     of_stream = None if spec.has_first_epoch else state.get("first_epoch")
-    return int(_extra(state).get("first_epoch", default if of_stream is None else of_stream))
+    return int(_extra(state).get("first_epoch", spec.first_epoch if of_stream is None else of_stream))
 
 
 def _of_rank(spec: StreamSpec, states: list[Any]) -> list[Any]:

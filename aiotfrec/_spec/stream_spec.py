@@ -253,6 +253,16 @@ class StreamSpec:
         total = self.start.batches + left
         return total if self.steps is None else min(total, self.steps)
 
+    def has_empty_batch(self, count_records: Callable[[], int]) -> bool:
+        """Say whether a whole epoch gives some rank a batch of no rows, to keep step with the others."""
+        if self.world_size == 1 or self.is_row_stream or not self.indexed or self.epochs == 0:
+            return False
+        if self.even or self.drop_remainder or self.pad_remainder:
+            return False
+        shortest, over = divmod(self.schedule(count_records()).total, self.world_size)
+        batches, rest = divmod(shortest, self.batch_size)
+        return bool(over and not rest and (self.steps is None or self.steps > batches))
+
     def schedule(self, records: int) -> Schedule:
         """Return which rows this rank gets, where each is one of the files' `records`."""
         total = len(Subset(records, self.source.subset))

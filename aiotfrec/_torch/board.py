@@ -1,59 +1,60 @@
-"""What a data set and its copies in a `DataLoader`'s workers tell each other."""
+"""What a data set and its copies in a `DataLoader`'s workers tell each other, through shared memory."""
+
+import json
+import zlib
+from typing import Any, NamedTuple
 
 import torch
 
 from .._spec.passes import Worker
 
-_EPOCH, _LOADS, _WORKERS_RAN, _LAST_READ, _FIELDS = range(5)
-_MOST_WORKERS = 1024
+# NEXT: the next pass's epoch, or -1. READER: who began the last pass since a state was loaded.
+# ORDERS counts the calls of `set_epoch` and `load_state_dict`: in all, by the last load, and last pass.
+NEXT, READER, ORDERS, LOADED, SPENT, _FIELDS = range(6)
+NOBODY, MAIN, WORKERS = range(3)
+_MOST_WORKERS, _SLOTS, _SLOT_BYTES = 1024, 64, 1 << 15
+
+
+class Turn(NamedTuple):
+    """The board as all workers of one iterator see it, although one may start when another has long read."""
+
+    next: int
+    reader: int
+    orders: int
+    loaded: int
+    spent: int
+    workers: int
+    iterator: int
 
 
 class Board:
-    """Numbers in shared memory, so that persistent workers see them change too."""
+    def __init__(self, is_endless: bool) -> None:
+        self._numbers = torch.zeros(1 + _MOST_WORKERS, len(Turn._fields), dtype=torch.int64, device="cpu")
+        self._slots = torch.zeros(_SLOTS * is_endless, _SLOT_BYTES, dtype=torch.uint8, device="cpu")
+        self._numbers.share_memory_(), self._slots.share_memory_()
+        self[NEXT] = -1
 
-    def __init__(self) -> None:
-        self._cells = torch.zeros(_FIELDS + _MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
-        self._cells[_EPOCH] = self._cells[_LAST_READ] = -1
+    def __getitem__(self, field: int) -> int:
+        return int(self._numbers[0, field])
 
-    @property
-    def epoch(self) -> int | None:
-        """The epoch from `set_epoch`."""
-        return None if (epoch := int(self._cells[_EPOCH])) < 0 else epoch
+    def __setitem__(self, field: int, value: int) -> None:
+        self._numbers[0, field] = value
 
-    @epoch.setter
-    def epoch(self, epoch: int) -> None:
-        self._cells[_EPOCH] = epoch
+    def join(self, worker: Worker) -> Turn:
+        """Take the turn of the workers that have started with this one, or begin a new one."""
+        fields, turns = self._numbers[0, :_FIELDS].tolist(), self._numbers[1:].numpy()
+        turn = Turn(*turns[turns[:, -1].argmax()].tolist())
+        if turn.workers != worker.among or turns[worker.number, -1] == turn.iterator:
+            turn = Turn._make([*fields, worker.among, turn.iterator + 1])
+        turns[worker.number, :-1], turns[worker.number, -1] = turn[:-1], turn.iterator  # in this order
+        return turn
 
-    @property
-    def workers_ran(self) -> bool:
-        return bool(self._cells[_WORKERS_RAN])
+    def leave(self, worker: Worker, state: Any) -> None:
+        """Leave the state of an endless pass for this worker's successor, if there is room."""
+        if worker.number < len(self._slots):
+            data, slot = zlib.compress(json.dumps(state).encode()), self._slots[worker.number].numpy().data
+            slot[:] = (data if len(data) <= _SLOT_BYTES else b"").ljust(_SLOT_BYTES, b"\0")
 
-    @workers_ran.setter
-    def workers_ran(self, ran: bool) -> None:
-        self._cells[_WORKERS_RAN] = ran
-
-    @property
-    def loads(self) -> int:
-        """How many states the main process has loaded."""
-        return int(self._cells[_LOADS])
-
-    def note_load(self) -> None:
-        self._cells[_LOADS] += 1
-        self._cells[_WORKERS_RAN], self._cells[_LAST_READ], self._cells[_FIELDS:] = 0, -1, 0
-
-    def claim_state(self, worker: Worker) -> bool:
-        """Return whether this worker's pass is the first since the state was loaded.
-
-        Each worker has a cell of its own, since one may start when another has long been reading.
-        """
-        claims = self._cells[_FIELDS:]
-        is_first = not claims[worker.number] and int(claims.max()) in (0, worker.among)
-        if is_first:
-            claims[worker.number] = worker.among
-        return is_first
-
-    def note_read(self, epoch: int) -> bool:
-        """Return whether the pass before this one began with the same epoch."""
-        repeats = int(self._cells[_LAST_READ]) == epoch
-        self._cells[_LAST_READ] = epoch
-        return repeats
+    def left(self, worker: Worker) -> Any:
+        data = self._slots[worker.number : worker.number + 1].numpy().tobytes()
+        return json.loads(zlib.decompressobj().decompress(data)) if any(data[:1]) else None

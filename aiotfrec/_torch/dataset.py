@@ -1,24 +1,22 @@
-"""`TFRecordDataset`, and its warnings where a `DataLoader` or a trainer would spoil the data."""
+"""`TFRecordDataset`, whose passes may be read by the workers of a `DataLoader`."""
 
-import inspect
-import traceback
 from collections.abc import Iterator
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._features import FeatureMap
-from .._options import Shard, whole_number
 from .._spec.options import DatasetOptions, SavedState
-from .._spec.passes import Pass, Worker, begin_pass, check_state, is_before
+from .._spec.passes import Pass, Worker, progress_of
 from .._spec.sources import Input
-from .board import Board
-from .reader import Reader, in_process_group, read_pass
+from .._trainers import callers, lightning_trainer
+from .board import LOADED, MAIN, NEXT, NOBODY, ORDERS, READER, SPENT, WORKERS, Board, Turn
+from .ranks import in_process_group
+from .reader import Ranks, Reader
 from .tensors import WorkerBatch, to_tensors
 
-_ACCELERATE = ("accelerate.data_loader",)
-_LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-_PREFETCHED = 2  # the batches that a worker may still make for an abandoned pass, by `DataLoader`'s default
+_ACCELERATE = "accelerate.data_loader"
+_PREFETCHED = 3  # the batches that a worker may make for a look at one, with `DataLoader`'s default
 
 
 class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
@@ -26,7 +24,7 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
 
     Unless you need workers, prefer `TFRecordLoader`, which also suits Lightning and Accelerate.
 
-    `shard="auto"` takes the rank from `torch.distributed`, or else from the environment;
+    `shard="auto"` finds the rank among the data-parallel ones. It also takes their `ProcessGroup`;
     `None` gives every process all the data. It is indexed unless you or a state say otherwise,
     but for a row stream with `shard=None`, which is indexed where `stream` would be.
     Numeric arrays become tensors without a copy; a `Ragged` and bytes stay as they are.
@@ -40,138 +38,147 @@ class TFRecordDataset(Reader, IterableDataset):  # type: ignore[misc]
         features: FeatureMap | None = None,
         *,
         sequence_features: FeatureMap | None = None,
-        shard: Shard | Literal["auto"] | None = "auto",
+        shard: Ranks = "auto",
         indexed: bool | None = None,
         state: SavedState | None = None,
         **options: Unpack[DatasetOptions],
     ) -> None:
-        self._board = Board()
-        self._loads = 0  # `Board.loads`, as this copy knows it
-        self._resume: SavedState | None = None
-        self._loaded_in_worker = False  # as `StatefulDataLoader` does it
-        self._pass: Pass | None = None
-        self._read_ahead_by: str | None = None
         super().__init__(
-            files,
-            features,
-            sequence_features=sequence_features,
-            shard=shard,
-            indexed=indexed,
-            state=state,
-            **options,
+            files, features, sequence_features=sequence_features, shard=shard, indexed=indexed, **options
         )
+        self._board, self._loaded = Board(self._spec.epochs is None), 0  # `LOADED`, as this copy knows it
+        self._loaded_in_worker = False  # as `StatefulDataLoader` does it
+        self._read_ahead_by: str | None = None
+        if state is not None:
+            self.load_state_dict(state)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch, and so the order, of the next pass. It replaces `first_epoch`."""
-        if whole_number("epoch", epoch, 0) != self._board.epoch:
-            self._board.epoch = int(epoch)
-            if self._pass and self._pass.first_epoch != epoch:
-                self._pass = None
-        if _is_called_by(_ACCELERATE):  # It calls this before each pass, in the main process.
+        """Choose the epoch, and so the order, of the next pass. An endless run that has begun goes on."""
+        if callers(_ACCELERATE):  # It calls this before each pass, in the main process.
             self._read_ahead_by = "Accelerate"
-            if (ranks := self._for_this_rank().world_size) > 1:
-                self._warn_once(
-                    f"Accelerate shards a prepared DataLoader, and so does its TFRecordDataset, so only "
-                    f"1/{ranks} of the records arrive; use TFRecordLoader for both, or pass shard=None"
+            if self._for_this_rank().world_size > 1:
+                raise ValueError(
+                    "Accelerate shards a prepared DataLoader, and so does its TFRecordDataset, so most "
+                    "records would be left out; use TFRecordLoader for both, or pass shard=None"
                 )
+        if self._spec.epochs is not None or self._board[READER] == NOBODY:
+            self._ask(epoch)
+            self._board[NEXT], self._board[ORDERS] = epoch, self._board[ORDERS] + 1
 
     def __len__(self) -> int:
         """Return this rank's batches in a whole pass."""
-        if not self._spec.has_length and _is_called_by(_LIGHTNING):
+        if not self._spec.has_length and lightning_trainer():
             self._read_ahead_by = "Lightning"
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
-        worker = _this_worker()
-        self._board.workers_ran, self._pass = worker is not None, None
-        is_up_to_date = self._loaded_in_worker or self._loads == self._board.loads
-        if worker and is_up_to_date:
-            self._loads = self._board.loads
-            # The claim is made now, since a worker may never be asked for a batch.
-            if not self._board.claim_state(worker) and not self._loaded_in_worker:
-                self._resume = None
-        return self._batches(worker, is_up_to_date)
+        worker = self._worker()  # It joins now, since it may never be asked for a batch.
+        return self._batches_of(worker, worker and self._board.join(worker))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was yielded, as JSON values."""
-        if _this_worker() is None and self._board.workers_ran:
+        worker, last = self._worker(), self._pass
+        if self._board[READER] == WORKERS and not worker:
             raise RuntimeError(
                 "the position is in the workers; use StatefulDataLoader.state_dict(), or num_workers=0"
             )
         # With use_stateful_dataloader, Accelerate itself takes the state before it reads ahead.
-        if self._read_ahead_by and not _is_called_by(_ACCELERATE):
-            self._warn_once(
-                f"{self._read_ahead_by} fetches a batch ahead, so a resume from this state skips that batch; "
-                "use TFRecordLoader, with steps if it has no len()"
+        is_ahead = self._read_ahead_by == ("Lightning" if worker else "Accelerate") and not callers(
+            _ACCELERATE
+        )
+        if is_ahead and (last or not worker) and not (last and last.is_exhausted):
+            raise RuntimeError(
+                f"{self._read_ahead_by} fetches a batch ahead, so a resume from this state would skip that "
+                "batch; use TFRecordLoader"
             )
-        return (self._pass or self._next_pass()).state_dict()
+        state = self._own_state()
+        if last and not (
+            worker or last.is_exhausted
+        ):  # Its `DataLoader` will ask for one more batch of this pass.
+            state["dataset"].pop("ended", None)
+        return state
 
     def load_state_dict(self, state: SavedState) -> None:
         """Have the next pass go on from a state, unless `set_epoch` asks for a later epoch.
 
         A list of the states of all ranks resumes on any world size, and with any number of workers.
         """
-        check_state(self._spec, state)
-        self._resume, self._pass, self._loaded_in_worker = state, None, _this_worker() is not None
-        if not self._loaded_in_worker:
-            self._board.note_load()
-            self._loads = self._board.loads
+        self._load(state)
+        board, worker = self._board, self._worker()
+        self._loaded_in_worker, is_asked = worker is not None, board[SPENT] < board[ORDERS]
+        if worker:  # If its pass is over, the loader starts new workers, which get no state.
+            board.leave(worker, state)
+            following = progress_of(self._spec, state).number + (self._spec.epochs or 1)
+            board[NEXT], board[READER] = board[NEXT] if is_asked else following, WORKERS
+        else:
+            self._asked = self._asked if is_asked else None
+            board[NEXT], board[READER] = -1 if self._asked is None else self._asked, NOBODY
+            board[ORDERS] = board[LOADED] = self._loaded = board[ORDERS] + 1
+            board[SPENT] = board[SPENT] if is_asked else self._loaded
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so the rank must be found before it leaves.
         fixed = {"_spec": self._for_this_rank(), "_finds_shard": False} if in_process_group() else {}
-        return vars(self) | fixed | {"_pass": None}
+        return super().__getstate__() | fixed
 
-    def _batches(self, worker: Worker | None, is_up_to_date: bool) -> Iterator[Any]:
+    def _worker(self) -> Worker | None:
+        return Worker(info.id, info.num_workers) if (info := get_worker_info()) else None
+
+    def _begin(self) -> Pass:
+        begun, board, worker = super()._begin(), self._board, self._worker()
+        board[NEXT], board[READER] = (
+            begun.number if board[NEXT] < 0 else board[NEXT],
+            WORKERS if worker else MAIN,
+        )
+        if worker and not self._loaded_in_worker:
+            board.leave(worker, begun.state_dict())
+        self._loaded_in_worker = False
+        return begun
+
+    def _batches_of(self, worker: Worker | None, turn: Turn | None) -> Iterator[Any]:
         """The pass begins at the first `next`, since trainers call `set_epoch` after `iter`."""
-        if worker and not is_up_to_date:  # Raised in `__iter__`, it would kill the worker.
+        board, late, count, turn = self._board, 0, 0, turn or self._board.join(Worker(0, 0))
+        is_resumed = self._loaded_in_worker
+        if worker or turn.reader == WORKERS:
+            self._catch_up(worker or Worker(), turn, is_resumed)
+        board[SPENT] = turn.orders
+        for count, batch in enumerate(self._batches(), 1):
+            assert self._pass
+            if self._pass.ended or (worker and count == _PREFETCHED + 1):  # A worker cannot see a `break`.
+                self._count_pass(worker, turn)
+            late += board[ORDERS] != turn.orders and board[NEXT] != self._pass.number
+            if worker and late > _PREFETCHED and self._spec.epochs is not None:
+                raise RuntimeError(
+                    "set_epoch came after the DataLoader's workers had begun to read another epoch; "
+                    "call it before iter(), or use TFRecordLoader"
+                )
+            yield to_tensors(batch, WorkerBatch if worker else dict)
+        if count or not is_resumed:
+            self._count_pass(worker, turn)
+
+    def _catch_up(self, worker: Worker, turn: Turn, is_resumed: bool) -> None:
+        """Learn what has happened in other processes since this copy was made."""
+        self._asked = None if turn.next < 0 else turn.next
+        if is_resumed and self._resume:
+            self._asked = progress_of(self._spec, self._resume).number
+            if turn.spent < turn.orders and turn.next > self._asked and self._spec.epochs is not None:
+                raise RuntimeError(
+                    "StatefulDataLoader resumes an unfinished pass, but set_epoch asks for a later epoch; "
+                    "iterate to the end of the saved epoch first, or use TFRecordLoader"
+                )
+        elif self._loaded != turn.loaded:
             raise RuntimeError(
                 "load_state_dict does not reach persistent workers that have already started; "
                 "make a new DataLoader, or use TFRecordLoader"
             )
-        if worker is None and not self._board.claim_state(Worker()):
+        elif turn.reader == WORKERS and self._spec.epochs is None:
+            self._take_over(self._board.left(worker), turn.next)
+        elif turn.reader != NOBODY:
             self._resume = None
-        asked, current = self._board.epoch, self._next_pass()
-        if worker and self._loaded_in_worker and is_before(self._resume, current.first_epoch):
-            self._warn_once(
-                "StatefulDataLoader resumes an unfinished pass, but set_epoch asks for a later epoch, whose "
-                "batches it will skip or reorder; iterate to the end of the saved epoch first, "
-                "or use TFRecordLoader"
-            )
-        is_fresh = self._resume is None
-        self._pass, self._resume, self._loaded_in_worker, late = current, None, False, 0
-        for number, batch in enumerate(read_pass(current)):
-            self._pass = current  # This pass goes on, whatever `set_epoch` has chosen for the next.
-            if number == 1 and not (worker and worker.number):  # A look at one batch is no pass.
-                self._warn_of_same_order(current, is_fresh)
-            if worker and self._board.epoch not in (None, asked, current.first_epoch):
-                late += 1
-                if late > _PREFETCHED:
-                    self._warn_once(
-                        "set_epoch came after the DataLoader's workers had begun to read, so it does not "
-                        "apply to all of this pass; call it before iter(), or use TFRecordLoader"
-                    )
-            yield to_tensors(batch, WorkerBatch if worker else dict)
 
-    def _warn_of_same_order(self, current: Pass, is_fresh: bool) -> None:
-        repeats = self._board.note_read(current.first_epoch) and is_fresh
-        if repeats and self._board.epoch is None and self._spec.shuffle:
-            self._warn_once(
-                "this pass has the same order as the last, since set_epoch was not called (Lightning never "
-                "calls it); call it before each pass, or use TFRecordLoader"
-            )
-
-    def _next_pass(self) -> Pass:
-        worker = _this_worker() or Worker()
-        return begin_pass(self._for_this_rank(), self._board.epoch, self._resume, worker, self._count)
-
-
-def _this_worker() -> Worker | None:
-    info = get_worker_info()
-    return Worker(info.id, info.num_workers) if info else None
-
-
-def _is_called_by(modules: tuple[str, ...]) -> bool:
-    """Trainers wrap a data set without telling it, so only the call stack shows them."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+    def _count_pass(self, worker: Worker | None, turn: Turn) -> None:
+        assert self._pass
+        if self._board[ORDERS] == turn.orders:
+            self._board[NEXT] = self._pass.number + (self._spec.epochs or 1)
+        if worker and self._pass.ended:
+            self._board.leave(worker, self._pass.state_dict())

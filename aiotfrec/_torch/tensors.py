@@ -45,23 +45,12 @@ def _with_tensors(batch: dict[Any, Any], names: list[Any]) -> dict[Any, Any]:
     return batch | {name: to_tensors(batch[name]) for name in names}
 
 
-def to_tensors(value: Any, mapping: type[dict[Any, Any]] = dict) -> Any:
-    """Turn numeric arrays into tensors, without a copy if PyTorch can use their memory."""
+def to_tensors(value: Any, mapping: type[dict[Any, Any]] = dict, device: torch.device | None = None) -> Any:
+    """Turn numeric arrays into tensors, without a copy if possible. Move those, and each numeric `Ragged`."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return as_tensor(value)
+        value = as_tensor(value)
     if type(value) is dict:
-        return mapping({name: to_tensors(item, mapping) for name, item in value.items()})
+        return mapping({name: to_tensors(item, mapping, device) for name, item in value.items()})
     if type(value) in (list, tuple):
-        return type(value)(to_tensors(item, mapping) for item in value)
-    return value
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move tensors, and each `Ragged` of numbers. Bytes stay where they are."""
-    if isinstance(value, torch.Tensor | Ragged):
-        return value.to(device)
-    if type(value) is dict:
-        return {name: to_device(item, device) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(to_device(item, device) for item in value)
-    return value
+        return type(value)(to_tensors(item, mapping, device) for item in value)
+    return value.to(device) if device and isinstance(value, torch.Tensor | Ragged) else value

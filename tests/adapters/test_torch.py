@@ -1,7 +1,7 @@
 """`TFRecordDataset` under the real `DataLoader`. These need only PyTorch and torchdata."""
 
 import json
-import logging
+import traceback
 from itertools import islice
 
 import numpy as np
@@ -66,12 +66,13 @@ def test_stateful_data_loader(files, workers, taken):
 
     first, second = loader(), loader()
     first.dataset.set_epoch(3)
-    whole, iterator = listed(first), iter(first)
+    whole = listed(first)
+    first.dataset.set_epoch(3)
+    iterator = iter(first)
     head = [next(iterator)["id"].tolist() for _ in range(taken)]
     second.load_state_dict(first.state_dict())
     assert head + listed(second) == whole
-    second.dataset.set_epoch(4)
-    assert listed(second)[:21] != whole[:21]
+    assert sorted(listed(second)) == sorted(listed(dataset_of(files, epochs=2, first_epoch=5)))
 
 
 def test_another_world_size(files):
@@ -111,14 +112,12 @@ def test_a_streams_state_from_a_later_first_epoch_is_not_an_empty_pass(files):
     assert len(listed(dataset_of(files, state=source.state_dict(), first_epoch=5))) == 20
 
 
-@pytest.fixture
-def logged(tmp_path):
-    """A function that returns what has been logged, by forked workers too."""
-    handler = logging.FileHandler(path := tmp_path / "log")
-    logging.getLogger("aiotfrec").addHandler(handler)
-    yield path.read_text
-    logging.getLogger("aiotfrec").removeHandler(handler)
-    handler.close()
+def assert_refused(loader, cure):
+    with pytest.raises(RuntimeError, match=cure) as caught:
+        listed(loader)
+    # Break the traceback's cycles: if the garbage collector has to end the workers, each takes 5 seconds.
+    traceback.clear_frames(caught.tb)
+    del caught
 
 
 def forking(dataset, workers, kind=torch.utils.data.DataLoader, **options):
@@ -138,12 +137,11 @@ def test_set_epoch_after_iter_applies_and_the_state_moves(files, before):
     assert head + rest == batches(files, batch_size=5, shuffle=True, indexed=True, first_epoch=2)
 
 
-def test_set_epoch_after_workers_have_begun_is_reported(files, logged):
+def test_set_epoch_after_workers_have_begun_is_refused(files):
     iterator = iter(forking(dataset := dataset_of(files), 2))
     next(iterator)
     dataset.set_epoch(1)
-    list(iterator)
-    assert "call it before iter()" in logged()
+    assert_refused(iterator, "call it before iter")
 
 
 @pytest.mark.parametrize("workers", [(2, 2), (2, 3), (2, 0), (0, 2)])
@@ -166,24 +164,62 @@ def test_a_state_that_persistent_workers_cannot_get_is_refused(files):
 
 
 @pytest.mark.parametrize("finishes", [False, True])
-def test_a_stateful_loader_that_leaves_its_saved_epoch_is_reported(files, logged, finishes):
+def test_a_stateful_loader_must_finish_its_saved_epoch(files, finishes):
     first, second = (forking(dataset_of(files), 2, StatefulDataLoader) for _ in range(2))
     listed(islice(first, 21))
     second.load_state_dict(first.state_dict())
-    if finishes:
-        assert not listed(second)
+    assert not finishes or not listed(second)
     second.dataset.set_epoch(1)
-    listed(second)
-    assert ("asks for a later epoch" in logged()) != finishes
+    if finishes:
+        assert sorted(listed(second)) == sorted(listed(dataset_of(files, first_epoch=1)))
+    else:
+        assert_refused(second, "asks for a later epoch")
 
 
+PASSES = {
+    "epochs": {},
+    "steps": {"epochs": None, "steps": 9},
+    "steps of rows": {"epochs": None, "steps": 9, "filter": lambda batch: batch["id"] >= 0, "indexed": True},
+}
+
+
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (2, False), (2, True)])
+def test_each_pass_has_new_data_and_a_look_is_no_pass(files, kind, workers, persistent):
+    loader = forking(dataset_of(files, **PASSES[kind]), workers, persistent_workers=persistent)
+    looked = [] if workers else listed(islice(loader, 1))
+    assert not workers or next(iter(loader))
+    got = [listed(loader) for _ in range(3)]
+    got[0] = looked * (kind != "epochs") + got[0]
+    if kind == "steps of rows" and workers > 1:  # They act as ranks, which take 5 and 4 batches in each pass.
+        ranks = [PASSES[kind] | {"shard": Shard(rank, 2, False), "steps": 15 - 3 * rank} for rank in (0, 1)]
+        expected = [batches(files, batch_size=5, shuffle=True, **options) for options in ranks]
+        assert [flat(each[rank::2] for each in got) for rank in (0, 1)] == expected
+    else:
+        whole = batches(
+            files, batch_size=5, shuffle=True, **PASSES[kind] | {"epochs": 3, "steps": None, "indexed": True}
+        )
+        size = len(loader)
+        assert list(map(sorted, got)) == [sorted(whole[at : at + size]) for at in (0, size, 2 * size)]
+
+
+@pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_second_pass_in_the_same_order_is_reported(files, logged, workers):
-    loader = forking(dataset_of(files), workers)
-    first = listed(loader)
-    assert not logged()
-    assert listed(loader) == first
-    assert logged().count("set_epoch was not called") == 1
+@pytest.mark.parametrize("taken", [4, None])
+def test_a_stateful_loader_goes_on_with_the_following_passes(files, kind, workers, taken):
+    first, second = (
+        forking(dataset_of(files, **PASSES[kind]), workers, StatefulDataLoader) for _ in range(2)
+    )
+    listed(first)
+    listed(islice(iterator := iter(first), taken))
+    second.load_state_dict(first.state_dict())
+    expected = [listed(iterator)] * bool(taken) + [listed(first)]
+    assert [listed(second) for _ in expected] == expected
+
+
+def test_an_endless_pass_that_workers_have_left_unfinished_is_refused(files):
+    listed(islice(loader := forking(dataset_of(files, epochs=None), 2), 12))
+    assert_refused(loader, "read each pass to its end")
 
 
 def test_small_and_large_tensors_from_workers_arrive_alike(files):

@@ -1,18 +1,21 @@
 """`TFRecordLoader`, with the calls in the orders that trainers make them."""
 
+import asyncio
 import json
 import pickle
 from itertools import islice
 
+import follow_model
 import pytest
 import torch
+from hypothesis import given, settings
 
 import aiotfrec
 from aiotfrec import Shard
 from aiotfrec._storage.local.mounts import ObjectMount
 from aiotfrec.torch import TFRecordLoader
 
-from support import ID, batches, flat, make_files
+from support import ID, batches, flat, flip, make_files, offset_of
 
 pytestmark = pytest.mark.filterwarnings("default")  # PyTorch has many of its own.
 
@@ -45,11 +48,48 @@ def epoch_of(files, epoch, **options):
     return batches(files, batch_size=5, shuffle=True, shard=Shard(0, 1), first_epoch=epoch, **options)
 
 
-@pytest.mark.parametrize("options", [*KINDS.values(), {"filter": not_third}, {"indexed": False}])
+@pytest.mark.parametrize("options", [{}, KINDS["padded"], {"filter": not_third}, {"indexed": False}])
 def test_each_pass_is_the_next_epoch(files, options):
     loader = loader_of(files, **options)
     assert [listed(loader) for _ in range(3)] == [epoch_of(files, epoch, **options) for epoch in range(3)]
     assert (loader.epoch, loader.batches_done) == (3, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"filter": not_third}])
+@pytest.mark.parametrize("epochs", [[None] * 3, [0, 1, 2], [0, 0, 0], [0, 7, 3]])
+def test_each_endless_pass_has_the_next_batches(files, options, epochs):
+    loader, got = loader_of(files, epochs=None, steps=4, **options), []
+    for epoch in epochs:
+        if epoch is not None:
+            loader.set_epoch(epoch)
+        got += listed(loader)
+    assert got == epoch_of(files, 0, epochs=None, steps=12, **options)
+
+
+def test_an_endless_pass_that_a_trainer_cuts_short_is_followed_by_a_whole_one(files):
+    loader = loader_of(files, epochs=None, steps=4)
+    got = listed(loader, 3)
+    loader.sampler.set_epoch(1)
+    assert got + listed(loader) == epoch_of(files, 0, epochs=None, steps=7)
+
+
+@pytest.mark.parametrize("kind", ["plain", "pack", "mix"])
+@settings(max_examples=8)
+@given(history=follow_model.histories)
+def test_every_record_of_a_follow_comes_once(kind, history):
+    follow_model.run_history(kind, history, TFRecordLoader)
+
+
+def test_a_loader_resumes_with_batches_in_flight(files):
+    async def call(batch):
+        calls.append(None)
+        await asyncio.sleep(60 * (len(calls) == 1))
+        return batch
+
+    calls, options = [], {"transform": call, "ordered": False}
+    head = listed(loader := loader_of(files, **options), 2)
+    resumed = loader_of(files, state=loader.state_dict(), **options)
+    assert (resumed.batches_done, sorted(head + listed(resumed))) == (2, sorted(epoch_of(files, 0)))
 
 
 def test_passes_of_several_epochs_do_not_overlap(files):
@@ -129,24 +169,26 @@ def test_tensors_and_ragged_move_to_the_device(files):
     assert isinstance(next(iter(loader_of(files)))["id"], torch.Tensor)
 
 
-@pytest.mark.parametrize("pad", [False, True])
-def test_a_batch_of_no_rows_is_reported(files, caplog, pad):
-    loader = loader_of(files, batch_size=11, shuffle=False, shard=Shard(1, 2), pad_remainder=pad)
-    assert [len(rows) for rows in listed(loader)] == [11, 11 * pad]
-    assert ("pad_remainder=True" in caplog.text) != pad
+@pytest.mark.parametrize("rank", [0, 1])
+def test_all_ranks_refuse_a_batch_of_no_rows_at_the_start(files, rank):
+    options = {"batch_size": 11, "shuffle": False, "shard": Shard(rank, 2)}
+    with pytest.raises(ValueError, match="pad_remainder=True"):
+        next(iter(loader_of(files, **options)))
+    assert list(map(len, listed(loader_of(files, pad_remainder=True, **options)))) == [11, 11]
 
 
-@pytest.mark.parametrize(
-    ("options", "cure"),
-    [({"epochs": None}, "and steps"), (KINDS["rows"] | {"shard": Shard(0, 2)}, "gather_state=True")],
-)
-def test_a_state_that_lightning_cannot_resume_is_reported(files, caplog, options, cure):
-    loader = loader_of(files, **options)
-    loader.state_dict()
-    assert not caplog.text
-    loader.sampler.set_epoch(0)
-    loader.state_dict(), loader.state_dict()
-    assert caplog.text.count(cure) == 1
+def test_a_batch_whose_records_were_all_skipped(files):
+    flip(files[0], offset_of(2) + 14)
+    options = {"batch_size": 1, "shuffle": False, "on_corrupt": "skip"}
+    assert listed(loader_of(files, **options)) == [[number] for number in range(23) if number != 2]
+    with pytest.raises(ValueError, match="skipped"):
+        listed(loader_of(files, shard=Shard(0, 2, even=True), **options))
+
+
+def test_a_length_under_lightnings_launcher_needs_no_rank(files, monkeypatch):
+    for name, value in {"NODE_RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert len(loader_of(files, batch_size=1)) == 5
 
 
 def test_repr(files):

@@ -143,7 +143,9 @@ def test_stateful_data_loader(files, workers, taken, flat_map):
 
     first, second = loader(), loader()
     first.dataset.set_epoch(3)
-    whole, iterator = described(first), iter(first)
+    whole = described(first)
+    first.dataset.set_epoch(3)
+    iterator = iter(first)
     head = described(itertools.islice(iterator, taken))
     second.load_state_dict(first.state_dict())
     assert head + described(second) == whole

@@ -7,15 +7,17 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from transformers import TrainingArguments
+from transformers import DistributedConfig, LlamaConfig, LlamaForCausalLM, TrainerCallback, TrainingArguments
 
-from aiotfrec import FixedLenFeature
+from aiotfrec import FixedLenFeature, Pack
 from aiotfrec.torch import TFRecordLoader
 from aiotfrec.transformers import TFRecordTrainer
 
@@ -140,6 +142,86 @@ def resumed_from_two_ranks():
     return trainer_training("endless", OUTPUT / "shrunk", theirs / "checkpoint-1", max_steps=3)
 
 
+def preempted(kind, hook):
+    """Have SIGTERM ask for a checkpoint just before one of the Trainer's hooks, in its second step."""
+
+    def preempt(args, state, control, **_):
+        if state.global_step == 1:
+            manager = next(
+                each.jit_manager for each in first.callback_handler.callbacks if hasattr(each, "jit_manager")
+            )
+            manager.kill_wait = 0
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: manager.is_checkpoint_requested)
+
+    folder, arguments = OUTPUT / f"preempted-{kind}-{hook}", {"enable_jit_checkpoint": True, "save_steps": 99}
+    first, callback = make_trainer(folder, training_loader(kind), arguments), TrainerCallback()
+    setattr(callback, hook, preempt)
+    first.callback_handler.callbacks.insert(0, callback)
+    first.train()
+    first.accelerator.wait_for_everyone()
+    earliest = min(folder.glob("checkpoint-*"))
+    return [earliest.name, trainer_training(kind, OUTPUT / "resumed", earliest)]
+
+
+def documents(record):
+    return {"input_ids": [np.arange(2 + record["labels"] % 5) + record["labels"]]}
+
+
+def language_trainer(model, **arguments):
+    def loader(**options):
+        return TFRecordLoader(DATA / "train-*", FEATURES, flat_map=documents, pack=Pack(8), **options)
+
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    return TFRecordTrainer(
+        model,
+        TrainingArguments(OUTPUT / "language", **quiet | arguments),
+        train_dataset=loader(epochs=None, steps=1, batch_size=6, shuffle=True),
+        eval_dataset=loader(pad_remainder=True),
+    )
+
+
+def small_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=32, initializer_range=0.5, **sizes))
+
+
+def packed_losses():
+    """Return the loss of an evaluation and of a step, each beside that of its documents one by one."""
+
+    def alone(loader):
+        batch = next(iter(loader))
+        rows = zip(batch["input_ids"], batch["input_ids_segment_ids"], strict=True)
+        texts = [ids[segments == n][None] for ids, segments in rows for n in range(1, segments.max() + 1)]
+        losses = [model(text, labels=text).loss.item() for text in texts]
+        return np.average(losses, weights=[text.numel() - 1 for text in texts])
+
+    model = small_model()
+    first, second = (language_trainer(model, num_train_epochs=1, learning_rate=0) for _ in range(2))
+    return [
+        [alone(first.eval_dataset), second.evaluate()["eval_loss"]],
+        [alone(first.train_dataset), second.train().training_loss],
+    ]
+
+
+def tensor_parallel():
+    if not RANK:
+        small_model().save_pretrained(OUTPUT / "llama")
+    torch.distributed.barrier()
+    model, seen = (
+        LlamaForCausalLM.from_pretrained(OUTPUT / "llama", distributed_config=DistributedConfig(tp_size=2)),
+        [],
+    )
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.append(inputs["input_ids"].tolist()), with_kwargs=True
+    )
+    with mock.patch.object(Accelerator, "multi_device", True):  # It refuses to split a model among CPUs.
+        trainer = language_trainer(model, num_train_epochs=2)
+    trainer.train()
+    return {"batches": seen[:], "evaluated": len(trainer.predict(trainer.eval_dataset).predictions)}
+
+
 def refusal(action, *arguments):
     try:
         action(*arguments)
@@ -189,7 +271,12 @@ def main():
     seen["accumulated"] = whole_and_resumed(
         trainer_training, "accumulated", "records", steps=4, gradient_accumulation_steps=2
     )
-    if RANKS == 1:
+    cases = [("records", "on_step_begin"), ("rows", "on_pre_optimizer_step"), ("rows", "on_optimizer_step")]
+    seen["preempted"] = [[kind, *preempted(kind, hook)] for kind, hook in cases]
+    if RANKS > 1:
+        seen["tensor parallel"] = tensor_parallel()
+    else:
+        seen["packed losses"] = packed_losses()
         checkpoint = OUTPUT / "trainer-records/checkpoint-4"
         seen["not skipped"] = trainer_training("records", OUTPUT / "anew", checkpoint, ignore_data_skip=True)
         seen["refusals"] = refusals()

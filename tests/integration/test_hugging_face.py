@@ -105,6 +105,26 @@ def test_the_trainer_resumes_a_row_stream_on_another_world_size(seen):
     assert sorted(row for batch in before + after for row in batch) == [*range(12), *range(100, 112)]
 
 
+@each_world_size
+def test_a_checkpoint_on_sigterm_resumes_exactly(seen, ranks):
+    for rank in seen[ranks]:
+        assert [name for _, name, _ in rank["preempted"]] == ["checkpoint-1", "checkpoint-1", "checkpoint-2"]
+        for kind, name, resumed in rank["preempted"]:
+            whole = rank[f"trainer {kind}"][0]
+            assert resumed == whole | {"batches": whole["batches"][int(name[-1]) :]}
+
+
+def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(seen):
+    alone, packed = zip(*seen[1][0]["packed losses"], strict=True)
+    assert packed == pytest.approx(alone, rel=1e-5)
+
+
+def test_tensor_parallel_ranks_get_the_same_batches_and_count_them_once(seen):
+    zero, one = (rank["tensor parallel"] for rank in seen[2])
+    assert zero == one
+    assert (len(zero["batches"]), zero["evaluated"]) == (2, 6)
+
+
 def test_ignore_data_skip_starts_the_epoch_again(seen):
     (alone,) = seen[1]
     assert alone["not skipped"]["batches"] == alone["trainer records"][0]["batches"][3:5]

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,9 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from support import flat, make_files
+from support import flat, make_files, python
 
-CASES = {"records": 24, "validated": 24, "endless rows": 48, "padded rows": 48}  # with an epoch's rows
+# Each with an epoch's rows.
+CASES = {
+    "records": 24,
+    "validated": 24,
+    "data set": 24,
+    "endless rows": 48,
+    "padded rows": 48,
+    "no length": 48,
+}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +67,7 @@ def test_an_epoch_has_every_row_once_and_epochs_differ(ranks, case):
     assert first != second
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "unequal", "short passes"])
 def test_every_checkpoint_resumes_exactly(ranks, case):
     for rank in ranks:
         whole = rank[case]
@@ -70,6 +79,12 @@ def test_every_checkpoint_resumes_exactly(ranks, case):
         }
 
 
+def test_endless_passes_go_on_through_the_data(ranks):
+    for rank in ranks:
+        short, long = ([rows for _, rows in rank[case]["seen"]] for case in ("short passes", "endless rows"))
+        assert short == long[:4]
+
+
 def test_a_padded_evaluation_counts_every_row_once(ranks):
     for rank in ranks:
         assert rank["evaluation"] == [[sum(range(1, count + 1)), count] for count in (21, 42)]
@@ -79,22 +94,45 @@ def test_the_recipes_cause_no_warning(ranks):
     assert [rank["warnings"] for rank in ranks] == [""] * len(ranks)
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "set_epoch was not called",
-        "Lightning fetches a batch ahead",
-        "Accelerate shards",
-        "Accelerate fetches",
-    ],
-)
-def test_the_data_set_names_the_cure_where_a_trainer_spoils_it(launches, fault):
-    logs = launches[1][0]["misuse"] + launches[2][0]["misuse"]
-    (line,) = (line for line in logs.splitlines() if fault in line)
-    assert "TFRecordLoader" in line
-
-
-def test_shard_none_cures_the_data_set_under_accelerate(launches):
+def test_the_data_set_under_accelerate(launches):
     runs = [rank["unsharded"] for rank in launches[2]]
     assert sorted(flat(rows for run in runs for rows in run["seen"])) == list(range(24))
-    assert [run["warnings"] for run in runs] == ["", ""]
+    for rank in launches[2]:
+        assert re.search("Accelerate shards.*TFRecordLoader", rank["sharded twice"])
+        assert re.search("Accelerate fetches a batch ahead.*TFRecordLoader", rank["unsharded"]["state"])
+
+
+def test_ranks_that_share_a_model_get_the_same_batches(launches):
+    zero, one = launches[2]
+    assert zero["tensor parallel"] == one["tensor parallel"]
+    assert [sorted(flat(epoch)) for epoch in zero["tensor parallel"]] == [list(range(24))] * 2
+    assert zero["by group"] == one["by group"] == [list(range(24)), 1]
+    assert zero["after that"] == one["after that"] == 3
+
+
+LAUNCHED = """
+import sys, lightning, torch, aiotfrec
+from aiotfrec.torch import TFRecordLoader
+
+class Model(lightning.LightningModule):
+    def training_step(self, batch):
+        print(*batch["id"].tolist(), file=log, flush=True)
+        return self.weight
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+loader, model = TFRecordLoader("part-*", {"id": aiotfrec.FixedLenFeature([], "int64")}), Model()
+model.weight, log = torch.nn.Parameter(torch.zeros(())), open("seen", "a")
+assert len(loader) == 1
+lightning.Trainer(accelerator="cpu", devices=2, max_epochs=1, logger=False).fit(model, loader)
+"""
+
+
+def test_a_length_before_fit_under_lightnings_own_launcher(need, tmp_path):
+    need(importlib.util.find_spec("lightning"), "lightning")
+    need.loopback()
+    make_files(tmp_path, [10, 4, 10])
+    (tmp_path / "train.py").write_text(LAUNCHED)
+    python("train.py", cwd=tmp_path)
+    assert sorted(map(int, (tmp_path / "seen").read_text().split())) == list(range(24))
