@@ -62,6 +62,13 @@ class DecodeError(TFRecordError):
         return _located(self.problem, self.path, record=self.record, byte=self.offset, feature=self.feature)
 
 
+class ImageError(DecodeError):
+    """From `decode_images`, whose rows need not be records. `record` is the index on the first axis."""
+
+    def __str__(self) -> str:
+        return self.problem
+
+
 class StorageError(TFRecordError, OSError):
     """The file at `path` could not be read: retries or time ran out, or it changed meanwhile."""
 

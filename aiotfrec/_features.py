@@ -1,5 +1,7 @@
 """How callers say what a record holds."""
 
+import contextlib
+import importlib
 import math
 import numbers
 import operator
@@ -24,6 +26,11 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
         dtype = dtype.as_numpy_dtype
     if isinstance(dtype, str) and dtype in ("bytes", "string"):
         return BYTES
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        try:
+            dtype = importlib.import_module("ml_dtypes").bfloat16
+        except ImportError:
+            raise ValueError("numpy has no bfloat16; install ml_dtypes") from None
     try:
         result: np.dtype[Any] | None = None if dtype is None else np.dtype(dtype)
     except TypeError:
@@ -189,7 +196,10 @@ class ImageFeature(FeatureBase):
     crop: a `RandomCrop` or a `CenterCrop`.
     flip: mirror half of the records. All images of a record share their crop and flip, which depend on
         the seed, the epoch and the record alone.
-    resample: "bilinear", or "nearest" for masks. Mode "P" is always "nearest".
+    resample: "bilinear", "bicubic", or "nearest" for masks. Mode "P" is always "nearest".
+    normalize: (mean, std), each a number or one for each channel, for float32 `(pixel / 255 - mean) / std`.
+        16 bits are divided by 65,535.
+    channels_first: give `[channels, height, width]`.
     """
 
     size: tuple[int, int] | None = None
@@ -197,7 +207,9 @@ class ImageFeature(FeatureBase):
     _: KW_ONLY
     crop: RandomCrop | CenterCrop | None = None
     flip: bool = False
-    resample: Literal["bilinear", "nearest"] = "bilinear"
+    resample: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    normalize: tuple[Any, Any] | None = None
+    channels_first: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in IMAGE_MODES:
@@ -206,15 +218,37 @@ class ImageFeature(FeatureBase):
             raise ValueError(f"crop must be RandomCrop(), CenterCrop() or None, not {shown(self.crop)}")
         if self.crop and self.size is None:
             raise ValueError("crop needs a size, to resize each crop to")
-        if self.flip not in (True, False):
-            raise ValueError(f"flip must be True or False, not {shown(self.flip)}")
-        if self.resample not in ("bilinear", "nearest"):
-            raise ValueError(f"resample must be 'bilinear' or 'nearest', not {shown(self.resample)}")
+        for name in ("flip", "channels_first"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise ValueError(f"{name} must be True or False, not {shown(value)}")
+        if self.resample not in ("bilinear", "bicubic", "nearest"):
+            raise ValueError(
+                f"resample must be 'bilinear', 'bicubic' or 'nearest', not {shown(self.resample)}"
+            )
+        if self.normalize is not None:
+            object.__setattr__(self, "normalize", _mean_and_std(self.normalize, self.mode))
         if self.size is not None:
             size = _as_shape(self.size)
             if len(size) != 2 or min(size) < 1:
                 raise ValueError(f"size must be (height, width), both positive, not {shown(self.size)}")
             object.__setattr__(self, "size", size)
+
+
+def _mean_and_std(given: Any, mode: str) -> tuple[Any, ...]:
+    if mode == "P":
+        raise ValueError('normalize cannot go with mode "P", whose values are indices')
+    channels, pair = IMAGE_MODES[mode], []
+    with contextlib.suppress(TypeError, ValueError):
+        pair = [np.asarray(part, np.float64).squeeze() for part in given]
+    if len(pair) != 2 or any(
+        part.shape not in ((), (channels,)) or not np.isfinite(part).all() for part in pair
+    ):
+        raise ValueError(f"normalize must be (mean, std), each one number or {channels}, not {shown(given)}")
+    if not (pair[1] > 0).all():
+        raise ValueError(f"normalize needs a std above 0, not {pair[1].tolist()}")
+    if (pair[0] >= 16).any():  # as in (123.675, 116.28, 103.53)
+        raise ValueError(f"normalize applies to pixels from 0 to 1, so divide {shown(given)} by 255")
+    return tuple(tuple(part.tolist()) if part.ndim else part.item() for part in pair)
 
 
 def as_feature(name: str, feature: Any) -> FeatureBase:

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from ._buffers import Allowance
-from ._errors import DecodeError
-from ._features import IMAGE_MODES, FeatureMap, ImageFeature, as_dtype
+from ._errors import DecodeError, ImageError, logger
+from ._features import FeatureMap, ImageFeature, as_dtype
 from ._format.codecs import view_raw
 from ._format.decode.decoder import Decoder
 from ._format.decode.fields import feature_maps
 from ._format.decode.padded import Batching
-from ._format.images.codec import ImageCodec, image_codec
+from ._format.images.codec import ImageCodec, image_codec, shape_of
 from ._format.images.crops import DRAWS
 from ._ragged import Array, Ragged, unchecked_ragged
 from ._shown import shown
@@ -66,15 +66,24 @@ def decode_raw(values: Any, dtype: Any, little_endian: bool = True) -> Any:
     return flat.astype(wanted.newbyteorder("="), copy=False).reshape(*shape, size // wanted.itemsize)
 
 
-def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator | None = None) -> Any:
+def decode_images(
+    values: Any,
+    feature: ImageFeature,
+    rng: np.random.Generator | None = None,
+    *,
+    on_corrupt: Literal["raise", "zeros"] = "raise",
+) -> Any:
     """Decode images' bytes of any shape to `[*shape, height, width, channels]`.
 
     `values` is one bytes object, or a list, array or `Ragged` of them; a `Ragged` gives a `Ragged`.
     Empty bytes, which padding makes, give zeros. Without a `size` in the feature, the images must have
     one size. A random crop or flip is drawn from `rng`, once for each row of the first axis.
+    A broken image is a `DecodeError` or, with `on_corrupt="zeros"`, is logged and gives zeros.
     """
     if not isinstance(feature, ImageFeature):
         raise TypeError(f"decode_images needs an ImageFeature, not {shown(feature)}")
+    if on_corrupt not in ("raise", "zeros"):
+        raise ValueError(f"on_corrupt must be 'raise' or 'zeros', not {shown(on_corrupt)}")
     if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # Its empty items are filled with NULs.
         values = values.astype(object)
     codec, draws = image_codec(feature), None
@@ -86,17 +95,22 @@ def decode_images(values: Any, feature: ImageFeature, rng: np.random.Generator |
                 "has a parameter named rng gets one"
             )
         draws = rng.random((rows, DRAWS))
-    return _decode_images(values, codec, draws, np.arange(rows), lambda index: index)
+    return _decode_images(values, codec, draws, np.arange(rows), lambda index: index, on_corrupt == "zeros")
 
 
 def _decode_images(
-    values: Any, codec: ImageCodec, draws: Array | None, owners: Array, locate: Callable[[_Index], _Index]
+    values: Any,
+    codec: ImageCodec,
+    draws: Array | None,
+    owners: Array,
+    locate: Callable[[_Index], _Index],
+    zeros: bool,
 ) -> Any:
     """`owners` has the caller's row for each row of `values`, and `locate` gives the caller's index."""
     if isinstance(values, Ragged):
         owners = np.repeat(owners, values.row_lengths)
         inner = _decode_images(
-            values.values, codec, draws, owners, lambda index: locate(_in_rows(values, index))
+            values.values, codec, draws, owners, lambda index: locate(_in_rows(values, index)), zeros
         )
         return unchecked_ragged(inner, values.row_splits)
     shape, items = _bytes_values(values)
@@ -108,22 +122,34 @@ def _decode_images(
     unique, firsts = [item for item, _ in places], [found[0] for found in places.values()]
     decoded: Any = np.empty((len(unique), *codec.shape), codec.dtype) if codec.shape else [None] * len(unique)
     problems = codec.fill(unique, None if draws is None else draws[owners[firsts]], decoded, Allowance())
-    for number in range(0 if problems else len(unique)):
-        if (size := decoded[number].shape[:2]) != (first := decoded[0].shape[:2]):
-            problems[number] = (
-                f"expected an image of size {first}, like the first, found {size}; give the feature a size"
-            )
-    for number, problem in problems.items():
+
+    def error_at(number: int, problem: str) -> ImageError:
         index = locate(tuple(map(int, np.unravel_index(firsts[number], shape))))
-        where = f"image {list(index)}: " if len(index) > 1 else ""
-        raise DecodeError(f"{where}{problem}", record=index[0] if index else None)
-    if items and not (codec.shape or unique):
-        raise ValueError("all images are empty, so their size is unknown; give the feature a size")
-    image_shape = codec.shape or (decoded[0].shape if unique else (0, 0, IMAGE_MODES[codec.feature.mode]))
-    if not codec.shape or len(unique) < len(items):
-        images, decoded = decoded, np.zeros((len(items), *image_shape), codec.dtype)
-        for image, found in zip(images, places.values(), strict=True):
-            decoded[found] = image
+        return ImageError(
+            f"image {list(index)}: {problem}" if index else problem, record=next(iter(index), None)
+        )
+
+    for number, problem in problems.items():
+        if not zeros:
+            raise error_at(number, problem)
+        logger.warning("an image gives zeros: %s", error_at(number, problem))
+    good = [number for number in range(len(unique)) if number not in problems]
+    if items and not (codec.shape or good):
+        raise ValueError("all images are empty or broken, so their size is unknown; give the feature a size")
+    image_shape = codec.shape or (decoded[good[0]].shape if good else shape_of(codec.feature, (0, 0)))
+    if not codec.shape or len(good) < len(items):
+        images, decoded, found = (
+            decoded,
+            np.zeros((len(items), *image_shape), codec.dtype),
+            list(places.values()),
+        )
+        for number in good:
+            if images[number].shape != image_shape:
+                problem = (
+                    f"expected an image of shape {image_shape}, like the first, found {images[number].shape}"
+                )
+                raise error_at(number, f"{problem}; give the feature a size")
+            decoded[found[number]] = images[number]
     return decoded.reshape(*shape, *image_shape)
 
 

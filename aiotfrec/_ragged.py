@@ -230,6 +230,8 @@ def as_tensor(array: Any) -> Any:
     ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     torch = sys.modules.get("torch") or importlib.import_module("torch")
+    if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.as_tensor(array)
 
 

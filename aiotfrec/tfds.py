@@ -12,6 +12,7 @@ from ._spec.options import ReadOptions, StreamOptions
 from ._spec.sources import Source
 from ._spec.stream_spec import StreamSpec
 from ._stream import Batch, Stream
+from ._tfds.select import DecodeImages
 from ._tfds.source import read_label_names, read_split
 
 __all__ = ["TFDSStream", "label_names", "source", "stream"]
@@ -29,7 +30,7 @@ def source(
     weight: float = 1,
     *,
     select: Iterable[str] | None = None,
-    decode_images: bool = True,
+    decode_images: DecodeImages = True,
     data_dir: PathLike | None = None,
     filter: Callable[[Any], Any] | None = None,
     map: Callable[[Any], Any] | None = None,
@@ -63,7 +64,7 @@ def stream(
     split: str = "train",
     *,
     select: Iterable[str] | None = None,
-    decode_images: bool = True,
+    decode_images: DecodeImages = True,
     data_dir: PathLike | None = None,
     transform: Callable[..., Coroutine[Any, Any, Columns]],
     **options: Unpack[ReadOptions],
@@ -74,7 +75,7 @@ def stream(
     split: str = "train",
     *,
     select: Iterable[str] | None = None,
-    decode_images: bool = True,
+    decode_images: DecodeImages = True,
     data_dir: PathLike | None = None,
     transform: Callable[..., Columns] | None = None,
     **options: Unpack[ReadOptions],
@@ -84,7 +85,7 @@ def stream(
     split: str = "train",
     *,
     select: Iterable[str] | None = None,
-    decode_images: bool = True,
+    decode_images: DecodeImages = True,
     data_dir: PathLike | None = None,
     transform: Callable[..., Any] | None = None,
     **options: Unpack[ReadOptions],
@@ -96,7 +97,8 @@ def stream(
     split: a name, a slice such as "train[:80%]", "train[100:]" or "train[:2shard]", or several of
         these joined by "+". It selects the records that TFDS selects.
     select: paths such as "steps/observation/image". A prefix takes all below it; the rest is never decoded.
-    decode_images: False leaves images, and the frames of videos, as bytes.
+    decode_images: False leaves images, and the frames of videos, as bytes. An `ImageFeature` crops and
+        resizes them as they are decoded. A dict gives either by path, as in `select`.
 
     The call reads the metadata before it returns.
     """

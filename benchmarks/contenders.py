@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import json
 import os
 import queue
+import shutil
 import sys
 import tempfile
 import threading
@@ -14,7 +16,7 @@ import numpy as np
 import aiotfrec
 from aiotfrec import ImageFeature, RawFeature, VarLenFeature
 
-from workloads import ROOT
+from workloads import DATA, ROOT
 
 
 def open_stream(workload, files, epochs, reader=aiotfrec.stream, **options):
@@ -108,7 +110,11 @@ class TfData:
         image = tf.image.decode_and_crop_jpeg(jpeg, window, 3)
         if feature.flip:  # Before the resize, while the pixels are bytes.
             image = tf.image.stateless_random_flip_left_right(image, [number, 1])
-        return example | {"image": tf.image.resize(image, feature.size)}
+        image = tf.image.resize(image, feature.size, feature.resample)
+        if feature.normalize:
+            mean, std = np.float32(feature.normalize)
+            image = image * (1 / 255 / std) - mean / std
+        return example | {"image": tf.transpose(image, [2, 0, 1]) if feature.channels_first else image}
 
     def dataset(self, epochs, width, buffer_size, parse_early=False, image_calls=None):
         tf, workload = self.tf, self.workload
@@ -154,6 +160,28 @@ class TfData:
     def run(self, variant, epochs, consume):
         for batch in self.dataset(epochs, *variant):
             consume(batch["label"].numpy())
+
+
+class TfdsFolder:
+    """The same files as a folder of TensorFlow Datasets."""
+
+    variants = ("",)
+
+    def __init__(self, workload, files):
+        self.workload, self.folder = workload, DATA / f"{workload.data}-tfds"
+        self.folder.mkdir(exist_ok=True)
+        for number, path in enumerate(files):
+            shutil.copy(path, self.folder / f"photos-train.tfrecord-{number:05d}-of-{len(files):05d}")
+        split = {"name": "train", "shardLengths": list(map(aiotfrec.count, files))}
+        features = {"image": {"image": {"shape": {"dimensions": [-1, -1, 3]}}}, "label": {"classLabel": {}}}
+        described = {"pythonClassName": "", "featuresDict": {"features": features}}
+        (self.folder / "dataset_info.json").write_text(json.dumps({"name": "photos", "splits": [split]}))
+        (self.folder / "features.json").write_text(json.dumps(described))
+
+    def run(self, variant, epochs, consume):
+        options = {"decode_images": {"image": self.workload.features["image"]}, "epochs": epochs}
+        for batch in aiotfrec.tfds.stream(self.folder, batch_size=self.workload.batch_size, **options):
+            consume(batch["label"])
 
 
 class Dali:

@@ -7,11 +7,20 @@ import time
 
 import numpy as np
 
-from contenders import Dali, Limit, Ours, TfData, TfRecordPackage, open_stream
+from contenders import Dali, Limit, Ours, TfData, TfdsFolder, TfRecordPackage, open_stream
 from measure import Worker, compare, print_header, print_row
 from workloads import CORE, WORKLOADS
 
-ALL = [*CORE, "mnist-shuffled", "sequences", "jpeg", "jpeg-center-crop", "jpeg-random-crop"]
+ALL = [
+    *CORE,
+    "mnist-shuffled",
+    "sequences",
+    "jpeg",
+    "jpeg-center-crop",
+    "jpeg-random-crop",
+    "jpeg-normalized",
+    "jpeg-bicubic",
+]
 
 
 async def heartbeat_p99_ms(name, seconds=1.5):
@@ -68,6 +77,10 @@ def main():
             if not arguments.quick:
                 workers["portable"] = Worker(Ours, name, files, "portable")
                 workers["tfrecord"] = Worker(TfRecordPackage, name, files)
+        if name == "jpeg-random-crop":
+            workers["as a TFDS folder"] = Worker(TfdsFolder, name, files)
+        if name == "jpeg-normalized":  # The same files and labels, so that the two take turns.
+            workers["not normalized"] = Worker(Ours, "jpeg-random-crop", files, "native")
         if name == "jpeg-random-crop" and not arguments.quick:
             workers["DALI"] = Worker(Dali, name, files)
             workers["portable"] = Worker(Ours, name, files, "portable")

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,6 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "examples"), str(ROOT / "tests/integration")]
 DATA = Path(os.environ.get("BENCH_DATA") or ROOT / "build" / "bench")
 FASHION = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
-HAS_CROPS = hasattr(aiotfrec, "RandomCrop")  # `--against` imports this beside older commits.
 LABEL = {"label": FixedLenFeature([], "int64")}
 
 
@@ -108,8 +107,13 @@ TABULAR = (
 )
 BLOBS = {"blob": FixedLenFeature([], "bytes")} | LABEL
 FRAMES = {"frames": FixedLenSequenceFeature([128], "float32", lengths_key="steps")}
-CENTER_CROP = ImageFeature((224, 224), crop=aiotfrec.CenterCrop()) if HAS_CROPS else None
-RANDOM_CROP = ImageFeature((224, 224), crop=aiotfrec.RandomCrop(), flip=True) if HAS_CROPS else None
+CENTER_CROP = ImageFeature((224, 224), crop=aiotfrec.CenterCrop())
+RANDOM_CROP = ImageFeature((224, 224), crop=aiotfrec.RandomCrop(), flip=True)
+READY = {"normalize": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "channels_first": True}
+IS_CURRENT = hasattr(RANDOM_CROP, "normalize")  # `against.py` imports this beside an older commit.
+NORMALIZED, BICUBIC = (
+    replace(RANDOM_CROP, **each) if IS_CURRENT else None for each in (READY, {"resample": "bicubic"})
+)
 
 CORE = ["mnist", "tabular", "tokens", "embeddings", "blobs", "mnist-gzip"]
 WORKLOADS = {
@@ -128,6 +132,8 @@ WORKLOADS = {
         Workload("jpeg", photographs, 32, {"image": ImageFeature((224, 224))} | LABEL),
         Workload("jpeg-center-crop", photographs, 32, {"image": CENTER_CROP} | LABEL, data="jpeg"),
         Workload("jpeg-random-crop", photographs, 32, {"image": RANDOM_CROP} | LABEL, data="jpeg"),
+        Workload("jpeg-normalized", photographs, 32, {"image": NORMALIZED} | LABEL, data="jpeg"),
+        Workload("jpeg-bicubic", photographs, 32, {"image": BICUBIC} | LABEL, data="jpeg"),
         Workload("small-files", small_files, 64, BLOBS, shards=2000),
     ]
 }

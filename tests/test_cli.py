@@ -17,7 +17,7 @@ from aiotfrec._cli import _run
 from aiotfrec._dataset import sample, verify
 
 from pictures import encoded
-from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, python, wait_until, write
+from support import COMPRESS, example, flip, framed, ids, make_files, offset_of, wait_until, write
 
 COMMAND = [sys.executable, "-m", "aiotfrec"]
 NASTY = "\x1b[31m[bold]'\"\n\u202e"
@@ -34,6 +34,11 @@ def cli(capsys):
         return out + err
 
     return run
+
+
+def indexed(*palette):
+    (image := Image.new("P", (2, 2))).putpalette(palette)
+    return image
 
 
 def png(shade):
@@ -298,10 +303,16 @@ aiotfrec._cli.main()
     ("pixels", "suggested"),
     [
         ([np.zeros((2, 2), np.uint16)], "ImageFeature(mode='I;16')"),
+        ([np.zeros((2, 2), np.uint8), encoded(np.zeros((2, 2), np.uint8), "JPEG")], "ImageFeature(mode='L')"),
+        ([np.zeros((2, 2), np.uint8), encoded(np.zeros((2, 2, 3), np.uint8), "JPEG")], "ImageFeature()"),
+        ([indexed(1, 2, 3), indexed(1, 2, 3, 4, 5, 6)], "ImageFeature(mode='P')"),
+        ([indexed(1, 2, 3), indexed(4, 5, 6)], "ImageFeature()"),
         ([np.zeros((2, 2, 4), np.uint8), np.zeros((2, 2), np.uint8)], "ImageFeature(mode='RGBA')"),
         ([np.zeros((2, 2), np.uint16), np.zeros((2, 2, 3), np.uint8)], "FixedLenFeature([], 'bytes')"),
     ],
 )
-def test_inspect_suggests_an_image_feature_that_loses_nothing(tmp_path, pixels, suggested):
-    paths = aiotfrec.write_shards(tmp_path / "train", [{"image": encoded(item)} for item in pixels])
-    assert f"'image': {suggested}," in python("-m", "aiotfrec", "inspect", *paths).stdout
+def test_inspect_suggests_an_image_feature_that_loses_nothing(cli, tmp_path, pixels, suggested):
+    paths = aiotfrec.write_shards(
+        tmp_path / "train", [{"image": item if isinstance(item, bytes) else encoded(item)} for item in pixels]
+    )
+    assert f"'image': {suggested}," in cli("inspect", *paths)

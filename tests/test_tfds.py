@@ -14,6 +14,8 @@ import pytest
 import aiotfrec
 from aiotfrec import DataLossError, DecodeError, Mix, Shard, Shuffle, tfds
 
+from pictures import jpeg, scene
+
 LABEL = {"pythonClassName": "ClassLabel", "classLabel": {"numClasses": "2"}}
 BOX = {"pythonClassName": "BBoxFeature", "boundingBox": {"shape": {"dimensions": ["2"]}, "dtype": "float32"}}
 
@@ -453,3 +455,32 @@ def test_where_a_name_is_looked_for(data_dir, monkeypatch):
     assert found("toy", data_dir=data_dir) == "toy/2.0.0"
     shutil.copytree(data_dir / "c/y/2.0.0", "toy", dirs_exist_ok=True)
     assert found("toy") == found("toy", data_dir=data_dir) == "c/y/2.0.0"
+
+
+def test_images_are_cropped_as_they_are_decoded(tmp_path):
+    image = {"image": {"shape": {"dimensions": [-1, -1, 3]}}}
+    views = {"pythonClassName": "", "featuresDict": {"features": {"left": image, "right": image}}}
+    described = {"views": views, "frames": {"sequence": {"feature": image}}, "label": {"classLabel": {}}}
+    (tmp_path / "features.json").write_text(
+        json.dumps({"pythonClassName": "", "featuresDict": {"features": described}})
+    )
+    splits = [{"name": "train", "shardLengths": [2]}]
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": splits}))
+    value = jpeg(scene(40, 50))
+    with aiotfrec.TFRecordWriter(shard := tmp_path / "toy-train.tfrecord-00000-of-00001") as writer:
+        for _ in range(2):
+            writer.write({"views/left": value, "views/right": value, "frames": [value] * 3, "label": 0})
+    crop = aiotfrec.ImageFeature((8, 9), crop=aiotfrec.RandomCrop(), flip=True, normalize=(0.5, 0.5))
+    ((expected,),) = (batch.values() for batch in aiotfrec.stream(shard, {"views/left": crop}))
+
+    (batch,) = aiotfrec.tfds.stream(tmp_path, decode_images={"views": crop, "views/right": False})
+    assert np.array_equal(batch["views"]["left"], expected)
+    assert (batch["views"]["right"][0], batch["frames"].values[0].shape) == (value, (40, 50, 3))
+    (batch,) = aiotfrec.stream(pickle.loads(pickle.dumps(aiotfrec.tfds.source(tmp_path, decode_images=crop))))
+    assert np.array_equal(batch["frames"].values, np.repeat(expected, 3, axis=0))
+    for wrong, problem in [
+        ({"label": crop}, "no image matches; they are views/left"),
+        ("yes", "must be a bool"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            aiotfrec.tfds.stream(tmp_path, decode_images=wrong)

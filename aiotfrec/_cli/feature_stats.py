@@ -1,5 +1,6 @@
 """What the records of a data set hold, feature by feature."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from .._format.decode.fallback import map_of
 from .._format.decode.fields import KIND_DTYPES
 from .._format.decode.infer import Inference, as_example
 from .._format.framing.records import Chunk, RecordRefs, payloads
+from .._format.images.metadata import stored_mode
 from .values import seems, tensor_type
 
 _SHEET_IMAGES = 64
@@ -20,14 +22,6 @@ _PENDING_NUMBERS = 4096
 
 def _widened(bounds: tuple[Any, Any] | None, low: Any, high: Any) -> tuple[Any, Any]:
     return (min(bounds[0], low), max(bounds[1], high)) if bounds else (low, high)
-
-
-def _faithful_mode(png: bytes) -> str | None:
-    """Return a mode that keeps all of a PNG's values, by its header. None does for 16-bit colour."""
-    depth, colour_type = png[24:26].ljust(2)
-    if depth == 16:
-        return "I;16" if colour_type == 0 else None
-    return "RGBA" if colour_type in (4, 6) else "RGB"
 
 
 @dataclass
@@ -46,6 +40,7 @@ class FeatureStats:
     sample: bytes | None = None
     images: list[bytes] = field(default_factory=list)
     image_modes: set[str | None] = field(default_factory=set)
+    palette: bytes | None = b""  # the longest so far; None if they disagree
     _range: tuple[Any, Any] | None = None
     _nans: int = 0
     _pending: list[Any] = field(default_factory=list)  # numbers; numpy is slow on a few at a time
@@ -87,19 +82,16 @@ class FeatureStats:
     def richer_feature(self) -> Any:
         """Return the feature that decodes these bytes, if all of them allow it."""
         if self.contents and set(self.contents) <= {"PNG", "JPEG"}:
-            if len(self.image_modes) == 1 or self.image_modes <= {"RGB", "RGBA"}:
-                return (mode := max(self.image_modes, key=str)) and ImageFeature(mode=mode)
-            return None
+            return (mode := self._image_mode()) and ImageFeature(mode=mode)
         if (
             set(self.contents) == {"tensor"}
             and len({(dtype, len(shape)) for dtype, shape in self.tensors}) == 1
         ):
             dtypes, shapes = zip(*self.tensors, strict=True)
             if dtypes[0] in (name for name, _ in TENSOR_TYPES.values()):
-                return TensorFeature(
-                    [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)],
-                    dtypes[0],
-                )
+                shape = [sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True)]
+                with contextlib.suppress(ValueError):  # bfloat16 needs a package.
+                    return TensorFeature(shape, dtypes[0])
         return None
 
     def add_bytes(self, value: bytes) -> None:
@@ -109,10 +101,23 @@ class FeatureStats:
         if kind == "text" and self.sample is None:
             self.sample = value[:400].decode(errors="ignore")[:100].encode()
         elif kind in ("PNG", "JPEG"):
-            self.image_modes.add(_faithful_mode(value) if kind == "PNG" else "RGB")
+            mode, palette = stored_mode(value)
+            self.image_modes.add(mode)
+            if self.palette is not None:
+                shorter, longer = sorted((self.palette, palette), key=len)
+                self.palette = longer if longer.startswith(shorter) else None
             self.images += [value] * (len(self.images) < _SHEET_IMAGES)
         elif kind == "tensor" and (found := tensor_type(value)):
             self.tensors.add((found[0], tuple(found[1])))
+
+    def _image_mode(self) -> str | None:
+        """Masks share a palette. Pictures each have their own, and their indices mean nothing."""
+        modes = self.image_modes
+        if len(modes) == 1 and (modes != {"P"} or self.palette is not None):
+            return next(iter(modes))
+        if modes & {None, "I;16"}:
+            return None
+        return ("RGB" if modes & {"RGB", "RGBA", "P"} else "L") + "A" * bool(modes & {"LA", "RGBA"})
 
     def _flush(self) -> None:
         numbers, self._pending = np.array(self._pending), []

@@ -28,6 +28,7 @@ TENSOR_TYPES = {
     8: ("complex64", "scomplex_val"),
     9: ("int64", "int64_val"),
     10: ("bool", "bool_val"),
+    14: ("bfloat16", "half_val"),
     17: ("uint16", "int_val"),
     18: ("complex128", "dcomplex_val"),
     19: ("float16", "half_val"),
@@ -229,7 +230,7 @@ def _listed_values(tensor: Any, dtype: np.dtype[Any]) -> Array:
         if len(listed) % 2:
             raise BadValueError("the tensor has a complex value with no imaginary part")
         return np.array(listed, f"f{dtype.itemsize // 2}").view(dtype)
-    stored = np.dtype(np.uint16) if dtype == np.float16 else dtype  # Halves are listed as their bits.
+    stored = np.dtype(np.uint16) if dtype.name.endswith("float16") else dtype  # Halves are listed as bits.
     if (
         stored.kind in "iu"
         and listed

@@ -37,9 +37,10 @@ PyObject *tfr_py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer out;
     Py_ssize_t width, height, new_width, new_height;
     float left, top, right, bottom;
+    int cubic;
     tfr_span in;
-    if (!PyArg_ParseTuple(args, "Ow*(nn)(nn)(ffff)", &source, &out, &width, &height, &new_width, &new_height, &left,
-                          &top, &right, &bottom))
+    if (!PyArg_ParseTuple(args, "Ow*(nn)(nn)(ffff)p", &source, &out, &width, &height, &new_width, &new_height, &left,
+                          &top, &right, &bottom, &cubic))
         return NULL;
     PyObject *result = NULL;
     if (!is_axis(width, new_width, left, right) || !is_axis(height, new_height, top, bottom)) {
@@ -50,7 +51,7 @@ PyObject *tfr_py_resize(PyObject *Py_UNUSED(module), PyObject *args) {
         size_t step = in.size / (x.from * y.from), channels = (size_t)out.len / (x.to * y.to);
         bool fits = channels >= 1 && channels <= step && step <= 4;
         PyThreadState *state = tfr_unlock_for(8 * (in.size + (size_t)out.len));
-        bool done = fits && tfr_resize(in.data, x.from * step, step, out.buf, channels, x, y);
+        bool done = fits && tfr_resize(in.data, x.from * step, step, out.buf, &(tfr_form){.channels = channels, .cubic = cubic}, x, y);
         tfr_relock(state);
         result = done ? Py_NewRef(Py_None) : fits ? PyErr_NoMemory() : refuse();
     }

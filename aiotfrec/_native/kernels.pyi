@@ -146,6 +146,7 @@ def resize(
     size: tuple[int, int],
     new_size: tuple[int, int],
     box: tuple[float, float, float, float],
+    cubic: bool,
     /,
 ) -> None:
     """Stretch a box (left, top, right, bottom) of an image to `new_size`. Sizes are (width, height).

@@ -12,13 +12,16 @@ typedef struct {
     int32_t *weights;
 } filter;
 
-static double triangle(double distance) {
-    distance = distance < 0 ? -distance : distance;
-    return distance < 1 ? 1 - distance : 0;
+/* A triangle, or Keys' cubic with a = -0.5. */
+static double kernel(double x, bool cubic) {
+    x = x < 0 ? -x : x;
+    if (!cubic) return x < 1 ? 1 - x : 0;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-static bool make_filter(filter *self, tfr_axis axis) {
-    double scale = (double)(axis.end - axis.start) / (double)axis.to, radius = scale > 1 ? scale : 1, narrow = 1 / radius;
+static bool make_filter(filter *self, tfr_axis axis, bool cubic) {
+    double scale = (double)(axis.end - axis.start) / (double)axis.to, width = scale > 1 ? scale : 1, narrow = 1 / width;
+    double radius = cubic ? 2 * width : width;
     self->taps = (size_t)(2 * radius) + 1;
     if (self->taps > axis.from) self->taps = axis.from;
     self->firsts = calloc(axis.to, sizeof *self->firsts);
@@ -30,10 +33,10 @@ static bool make_filter(filter *self, tfr_axis axis) {
         size_t first = left > 0 ? (size_t)left : 0;
         if (first > axis.from - self->taps) first = axis.from - self->taps;
         self->firsts[i] = first;
-        for (size_t k = 0; k < self->taps; k++) total += triangle(((double)(first + k) - centre + 0.5) * narrow);
+        for (size_t k = 0; k < self->taps; k++) total += kernel(((double)(first + k) - centre + 0.5) * narrow, cubic);
         for (size_t k = 0; total > 0 && k < self->taps; k++) {
-            double weight = triangle(((double)(first + k) - centre + 0.5) * narrow) / total;
-            self->weights[i * self->taps + k] = (int32_t)(0.5 + weight * (1 << WEIGHT_BITS));
+            double weight = kernel(((double)(first + k) - centre + 0.5) * narrow, cubic) / total;
+            self->weights[i * self->taps + k] = (int32_t)((weight < 0 ? -0.5 : 0.5) + weight * (1 << WEIGHT_BITS));
         }
     }
     return true;
@@ -41,13 +44,14 @@ static bool make_filter(filter *self, tfr_axis axis) {
 
 typedef struct {
     const uint8_t *in;
-    uint8_t *between, *out, *pairs;
+    uint8_t *between, *out, *pairs, *line;
+    const tfr_form *form;
     size_t stride, step, channels;
     tfr_axis x, y;
     filter across, down;
 } work;
 
-TFR_INLINE uint8_t narrow(int32_t sum) { return sum >> WEIGHT_BITS > 255 ? 255 : (uint8_t)(sum >> WEIGHT_BITS); }
+TFR_INLINE uint8_t narrow(int32_t sum) { return sum < 0 ? 0 : sum >> WEIGHT_BITS > 255 ? 255 : (uint8_t)(sum >> WEIGHT_BITS); }
 
 /* Two rows are filtered at once. `pairs` holds, for each x, four bytes of the one and then four of the other. */
 TFR_INLINE void pair_rows(const work *w, const uint8_t *restrict upper, const uint8_t *restrict lower) {
@@ -89,10 +93,44 @@ static void filter_down(const uint8_t *source, size_t pitch, const int32_t *weig
     }
 }
 
+/* Put a finished row, which is still in the cache, into its place. With constant `channels` it is vector code. */
+TFR_INLINE void store_with(const work *w, size_t row, size_t channels) {
+    const uint8_t *restrict line = w->line;
+    size_t width = w->x.to;
+    float scales[4], offsets[4];
+    memcpy(scales, w->form->scales, sizeof scales), memcpy(offsets, w->form->offsets, sizeof offsets);
+    if (!w->form->planar) {
+        float *restrict out = (float *)(void *)w->out + row * width * channels;
+        for (size_t x = 0; x < width; x++)
+            for (size_t c = 0; c < channels; c++) out[x * channels + c] = line[x * channels + c] * scales[c] + offsets[c];
+        return;
+    }
+    for (size_t c = 0; c < channels; c++) {
+        size_t start = (c * w->y.to + row) * width;
+        if (w->form->floats) {
+            float *restrict out = (float *)(void *)w->out + start;
+            for (size_t x = 0; x < width; x++) out[x] = line[x * channels + c] * scales[c] + offsets[c];
+        } else {
+            uint8_t *restrict out = w->out + start;
+            for (size_t x = 0; x < width; x++) out[x] = line[x * channels + c];
+        }
+    }
+}
+
+TFR_INLINE void store_any(const work *w, size_t row) {
+    if (w->channels == 3) store_with(w, row, 3);
+    else if (w->channels == 1) store_with(w, row, 1);
+    else store_with(w, row, w->channels);
+}
+
+static void store_row(const work *w, size_t row) { store_any(w, row); }
+
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))
+
+AVX2 static void store_row_avx2(const work *w, size_t row) { store_any(w, row); }
 
 /* Return sums + the 8 bytes at `source` * weight. */
 AVX2 TFR_INLINE __m256i add_weighted(__m256i sums, const uint8_t *source, __m256i weight) {
@@ -123,6 +161,8 @@ AVX2 static void filter_across_avx2(const work *w, uint8_t *upper, uint8_t *lowe
     case 4: across_with(w, 4, upper, lower); break;
     case 5: across_with(w, 5, upper, lower); break;
     case 6: across_with(w, 6, upper, lower); break;
+    case 7: across_with(w, 7, upper, lower); break;
+    case 8: across_with(w, 8, upper, lower); break;
     default: across_with(w, w->across.taps, upper, lower);
     }
 }
@@ -144,26 +184,31 @@ AVX2 static void filter_down_avx2(const uint8_t *source, size_t pitch, const int
 static void run(const work *w) {
     __typeof__(filter_across) *across = filter_across;
     __typeof__(filter_down) *down = filter_down;
+    __typeof__(store_row) *store = store_row;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) across = filter_across_avx2, down = filter_down_avx2;
+    if (__builtin_cpu_supports("avx2")) across = filter_across_avx2, down = filter_down_avx2, store = store_row_avx2;
 #endif
     size_t out_row = w->x.to * w->channels, pitch = out_row + 4;
     for (size_t row = 0; row < w->y.from; row += 2) {
         pair_rows(w, w->in + row * w->stride, w->in + (row + 1 < w->y.from ? row + 1 : row) * w->stride);
         across(w, w->between + row * pitch, w->between + (row + 1) * pitch);
     }
-    for (size_t row = 0, taps = w->down.taps; row < w->y.to; row++)
-        down(w->between + w->down.firsts[row] * pitch, pitch, w->down.weights + row * taps, taps, w->out + row * out_row, 0,
-             out_row);
+    bool direct = !w->form->planar && !w->form->floats;
+    for (size_t row = 0, taps = w->down.taps; row < w->y.to; row++) {
+        uint8_t *line = direct ? w->out + row * out_row : w->line;
+        down(w->between + w->down.firsts[row] * pitch, pitch, w->down.weights + row * taps, taps, line, 0, out_row);
+        if (!direct) store(w, row);
+    }
 }
 
-bool tfr_resize(const uint8_t *in, size_t stride, size_t step, uint8_t *out, size_t channels, tfr_axis x, tfr_axis y) {
-    work w = {.in = in, .out = out, .stride = stride, .step = step, .channels = channels, .x = x, .y = y};
-    w.between = malloc((y.from + 1) * (x.to * channels + 4));
+bool tfr_resize(const uint8_t *in, size_t stride, size_t step, void *out, const tfr_form *form, tfr_axis x, tfr_axis y) {
+    work w = {.in = in, .out = out, .stride = stride, .step = step, .channels = form->channels, .form = form, .x = x, .y = y};
+    w.between = malloc((y.from + 1) * (x.to * w.channels + 4));
     w.pairs = calloc(x.from, 8);
-    bool good = w.between && w.pairs && make_filter(&w.across, x) && make_filter(&w.down, y);
+    w.line = malloc(x.to * w.channels);
+    bool good = w.between && w.pairs && w.line && make_filter(&w.across, x, form->cubic) && make_filter(&w.down, y, form->cubic);
     if (good) run(&w);
-    void *owned[] = {w.between, w.pairs, w.across.firsts, w.across.weights, w.down.firsts, w.down.weights};
+    void *owned[] = {w.between, w.pairs, w.line, w.across.firsts, w.across.weights, w.down.firsts, w.down.weights};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free(owned[i]);
     return good;
 }

@@ -1,7 +1,7 @@
 """What travels between the stages: raw records or ranges, then columns, perhaps rows, and batches."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -117,6 +117,7 @@ class RowBatch:
     leases: Leases = ()
     by_record: RecordRows | None = None  # until the rows are grouped
     empty_rows: int = 0  # of a group that `pack` has made nothing of
+    paths: Mapping[int, list[str]] = field(default_factory=dict)  # that its rows may come from, for errors
 
 
 @dataclass(slots=True)

@@ -106,6 +106,10 @@ class PositionMap:
             paths[part] = object_array(excerpt.paths)[refs >> 32]
         return paths
 
+    def path_lists(self) -> dict[int, list[str]]:
+        """Return, by their ids, the items' lists of files, which may have more than those of the places."""
+        return {id(excerpt.paths): excerpt.paths for excerpt in self._excerpts}
+
     def _parts(self, places: Ints) -> Iterator[tuple[Excerpt, slice, Ints]]:
         edges = places.searchsorted([0, *self._ends]).tolist()
         for excerpt, end, start, stop in zip(self._excerpts, self._ends, edges, edges[1:], strict=False):

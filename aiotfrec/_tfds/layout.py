@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .._features import BYTES, IMAGE_CHANNELS, FeatureBase, FixedLenFeature, VarLenFeature, as_dtype
+from .._features import (
+    BYTES,
+    IMAGE_CHANNELS,
+    FeatureBase,
+    FixedLenFeature,
+    ImageFeature,
+    VarLenFeature,
+    as_dtype,
+)
 from .._format.codecs import BadValueError, Codec, CodedFeature, raw_codec, zlib_codec
 from .._format.decode.fields import StepsFeature
+from .._format.images.codec import image_codec
 from .._format.images.pixels import decode_image, to_pixels
 from .._ragged import Array, Ragged, object_array, splits_of, unchecked_ragged
 
@@ -21,6 +30,7 @@ if TYPE_CHECKING:
 Json: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]  # -1 is any size
 Batch: TypeAlias = dict[str, Any]
+Images: TypeAlias = Callable[[str], bool | ImageFeature]  # how to decode the image of a key
 Problems: TypeAlias = dict[int, str]  # by row
 
 # Older versions name a feature's class in "type", and put its fields under "content".
@@ -66,7 +76,7 @@ class Unknown:
 
 
 def leaves(
-    node: Json, decode_images: bool, path: tuple[str, ...] = (), lengths: Shape = ()
+    node: Json, decode_images: Images, path: tuple[str, ...] = (), lengths: Shape = ()
 ) -> Iterator[Leaf | Unknown]:
     """Walk a feature. `lengths` are those of the sequences around it."""
     if len(path) + len(lengths) > _MAX_DEPTH or sum(map(len, path)) > _MAX_KEY_LENGTH:
@@ -101,7 +111,9 @@ def leaves(
         yield Unknown(path, class_name)
 
 
-def _leaf(kind: str, fields: Json, decode_images: bool, path: tuple[str, ...], lengths: Shape) -> Leaf | None:
+def _leaf(
+    kind: str, fields: Json, decode_images: Images, path: tuple[str, ...], lengths: Shape
+) -> Leaf | None:
     listed = fields.get("shape", [])
     sizes = listed.get("dimensions", []) if isinstance(listed, dict) else listed
     shape = tuple(-1 if size is None else int(size) for size in sizes)
@@ -117,13 +129,15 @@ def _leaf(kind: str, fields: Json, decode_images: bool, path: tuple[str, ...], l
     if kind == "video":
         lengths, shape = (*lengths, shape[0]), shape[1:]
     if kind != "tensor":
-        if not decode_images:
+        if (wanted := decode_images(key := "/".join(path))) is False:
             return _stored(path, lengths, (), BYTES)
-        codec = _image_codec(shape, dtype)
+        if wanted is not True and dtype.kind == "f":
+            raise ValueError(f"image {key!r} holds the bytes of floats, so it takes no ImageFeature")
+        codec = _image_codec(shape, dtype) if wanted is True else image_codec(wanted)
         leaf = _stored(path, lengths, (), BYTES, codec) if codec else None
         return leaf and replace(leaf, needs_pillow=True)
     encoding = fields.get("encoding", "none").lower()
-    if encoding == "none":
+    if encoding == "none" and dtype.kind != "V":
         return _stored(path, lengths, shape, dtype, optional=bool(fields.get("optional")))
     if encoding not in ("bytes", "zlib") or dtype == BYTES:
         return None

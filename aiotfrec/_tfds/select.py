@@ -4,10 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
 
+from .._features import ImageFeature
 from .._shown import shown
 from .layout import Json, Leaf, Unknown, check_defaults, leaves
+
+ImageChoices: TypeAlias = Mapping[str, bool | ImageFeature]
+DecodeImages: TypeAlias = bool | ImageFeature | ImageChoices
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class FeatureSelection:
 
     description: Json | None  # features.json
     select: tuple[str, ...] | None = None
-    decode_images: bool = True
+    images: ImageChoices = field(default_factory=dict)  # by path. The longest that fits counts.
     stored: Mapping[str, Any] = field(default_factory=dict)  # inferred, if an `Unknown` is selected
 
     def unknown(self) -> list[Unknown]:
@@ -46,11 +50,31 @@ class FeatureSelection:
         if not self.description:
             return [Unknown((), "no features.json")]
         parts, default_values = [], 0
-        for part in leaves(self.description, self.decode_images):
+        for part in leaves(self.description, self._image_choice):
             parts.append(part)
             default_values += part.default_values if isinstance(part, Leaf) else 0
             check_defaults(part.path, default_values)
         return parts
+
+    def check_images(self) -> None:
+        """Refuse a path of `images` that names no image."""
+        keys: list[str] = []
+
+        def note(key: str) -> bool:
+            keys.append(key)
+            return False
+
+        list(leaves(self.description or {}, note))
+        for path, choice in self.images.items():
+            if (path or isinstance(choice, ImageFeature)) and not any(_is_under(key, path) for key in keys):
+                found = ", ".join(keys) or "none"
+                raise ValueError(
+                    f"decode_images has {shown(path or choice)}, but no image matches; they are {found}"
+                )
+
+    def _image_choice(self, key: str) -> bool | ImageFeature:
+        paths = [path for path in self.images if _is_under(key, path)]
+        return self.images[max(paths, key=len)] if paths else True
 
     def has_stored(self, key: str) -> bool:
         """Say whether a key of the records is a selected part of a feature that only inference describes."""
@@ -89,6 +113,18 @@ def checked_paths(select: Iterable[str] | None) -> tuple[str, ...] | None:
     ):
         raise ValueError(f"select must list paths such as 'steps/observation/image', not {shown(select)}")
     return tuple(path.strip("/") for path in paths)
+
+
+def checked_images(decode_images: Any) -> ImageChoices:
+    """Check the option `decode_images`. One choice is that for all paths."""
+    choices = decode_images if isinstance(decode_images, Mapping) else {"": decode_images}
+    if not all(
+        isinstance(path, str) and isinstance(each, bool | ImageFeature) for path, each in choices.items()
+    ):
+        raise ValueError(
+            f"decode_images must be a bool, an ImageFeature or those by path, not {shown(decode_images)}"
+        )
+    return {path.strip("/"): choice for path, choice in choices.items()}
 
 
 def key_of(part: Leaf | Unknown) -> str:

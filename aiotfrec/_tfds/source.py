@@ -20,7 +20,7 @@ from .._storage.urls import public
 from .decode import NestingDecoder
 from .folder import FEATURES, INFO, find_folder, interpreting, read_json, read_text
 from .layout import Leaf, Unknown
-from .select import FeatureSelection, checked_paths, key_of
+from .select import DecodeImages, FeatureSelection, ImageChoices, checked_images, checked_paths, key_of
 from .splits import select_split
 
 
@@ -40,7 +40,7 @@ async def _folder_of(io: IOContext, spec: FileSpec, data_dir: PathLike | None) -
 def read_label_names(spec: FileSpec, data_dir: PathLike | None) -> dict[str, list[str]]:
     async def job(io: IOContext) -> dict[str, list[str]]:
         root = await _folder_of(io, spec, data_dir)
-        selection = FeatureSelection(await read_json(io.storage, root, FEATURES), decode_images=False)
+        selection = FeatureSelection(await read_json(io.storage, root, FEATURES), images={"": False})
         with interpreting(root, FEATURES):
             parts = selection.parts()
         return await _label_names(io, root, parts)
@@ -52,15 +52,15 @@ def read_split(
     spec: FileSpec,
     split: str,
     select: Iterable[str] | None,
-    decode_images: bool,
+    decode_images: DecodeImages,
     data_dir: PathLike | None,
     subset: slice | None,
 ) -> SplitSource:
-    paths = checked_paths(select)
+    paths, images = checked_paths(select), checked_images(decode_images)
 
     async def job(io: IOContext) -> SplitSource:
         root = await _folder_of(io, spec, data_dir)
-        return await _read_metadata(io, spec, root, split, paths, decode_images)
+        return await _read_metadata(io, spec, root, split, paths, images)
 
     shards = io_thread(spec, job).start().result()
     if shards.subset and subset:
@@ -69,13 +69,13 @@ def read_split(
 
 
 async def _read_metadata(
-    io: IOContext, spec: FileSpec, root: str, split: str, select: tuple[str, ...] | None, decode_images: bool
+    io: IOContext, spec: FileSpec, root: str, split: str, select: tuple[str, ...] | None, images: ImageChoices
 ) -> SplitSource:
     folder = public(root)
     if (info := await read_json(io.storage, root, INFO)) is None:
         problem = f"No {INFO}; give the folder of one version, such as mnist/3.0.1, or a name and data_dir"
         raise FileNotFoundError(errno.ENOENT, problem, folder)
-    selection = FeatureSelection(await read_json(io.storage, root, FEATURES), select, decode_images)
+    selection = FeatureSelection(await read_json(io.storage, root, FEATURES), select, images)
     with interpreting(root, INFO):
         shards, slices = select_split(info, public(split))
         files, counts = (
@@ -86,6 +86,7 @@ async def _read_metadata(
             raise ValueError(f"the split {split!r} has no records; choose another split, or a wider slice")
     with interpreting(root, FEATURES):
         unknown = selection.unknown()
+    selection.check_images()
     for part in unknown:
         if part.loses_shape:
             raise ValueError(

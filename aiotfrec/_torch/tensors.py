@@ -47,7 +47,7 @@ def _with_tensors(batch: dict[Any, Any], names: list[Any]) -> dict[Any, Any]:
 
 def to_tensors(value: Any, mapping: type[dict[Any, Any]] = dict, device: torch.device | None = None) -> Any:
     """Turn numeric arrays into tensors, without a copy if possible. Move those, and each numeric `Ragged`."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"):
         value = as_tensor(value)
     if type(value) is dict:
         return mapping({name: to_tensors(item, mapping, device) for name, item in value.items()})

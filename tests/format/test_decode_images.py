@@ -56,10 +56,10 @@ def test_repeats_are_decoded_once(monkeypatch):
     ("values", "message"),
     [
         (b"text", "^expected a PNG or JPEG"),
-        ([A, A[:60]], "^record 1: the image is broken"),
-        ([[A, B], [b"text", A]], r"^record 1: image \[1, 0\]: expected a PNG"),
-        (Ragged([A, B, b"text"], [0, 1, 1, 3]), r"^record 2: image \[2, 1\]: expected a PNG"),
-        ([A, encoded(PIXELS[0, :1])], r"^record 1: .*\(4, 6\).*\(1, 6\); give the feature a size"),
+        ([A, A[:60]], r"^image \[1\]: the image is broken"),
+        ([[A, B], [b"text", A]], r"^image \[1, 0\]: expected a PNG"),
+        (Ragged([A, B, b"text"], [0, 1, 1, 3]), r"^image \[2, 1\]: expected a PNG"),
+        ([A, encoded(PIXELS[0, :1])], r"^image \[1\]: .*\(4, 6, 3\).*\(1, 6, 3\); give the feature a size"),
     ],
     ids=range(5),
 )
@@ -73,3 +73,32 @@ def test_wrong_arguments():
         decode_images(A, (4, 6))
     with pytest.raises(TypeError, match="expected bytes, not str"):
         decode_images(["a.png"], AS_IS)
+
+
+@pytest.mark.parametrize("size", [None, (4, 6)])
+def test_a_broken_image_may_give_zeros(size, caplog):
+    feature = ImageFeature(size, normalize=(0.5, 0.5), channels_first=True)
+    images = decode_images([A[:60], A, b"", A[:60]], feature, on_corrupt="zeros")
+    assert np.array_equal(images[1], decode_images(A, feature)) and images.shape == (4, 3, 4, 6)
+    assert not images[[0, 2, 3]].any()
+    assert "image [0]: the image is broken" in caplog.text
+    with pytest.raises(ValueError, match="'raise' or 'zeros'"):
+        decode_images(A, feature, on_corrupt="skip")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"flat_map": lambda record: {"i": record["i"]}},
+        {"filter": lambda batch: batch["i"].row_lengths > 0},
+        {},
+    ],
+)
+def test_an_error_in_a_transform_names_the_row_and_the_file(tmp_path, rows):
+    files = aiotfrec.write_shards(
+        tmp_path / "episodes", [{"i": [A, A[:60] if n == 7 else A]} for n in range(10)]
+    )
+    options = {"transform": lambda batch: decode_images(batch["i"], ImageFeature()), **rows}
+    with pytest.raises(DecodeError, match=r"^image \[(15|7, 1)\]: (.|\n)*episodes-00000") as caught:
+        list(aiotfrec.stream(files, {"i": aiotfrec.VarLenFeature("bytes")}, **options))
+    assert caught.value.record in (15, 7)

@@ -1,5 +1,6 @@
 """Crops, flips, modes and formats. `make test` runs these with libjpeg-turbo, and with Pillow alone."""
 
+import dataclasses
 import io
 import json
 import random
@@ -15,7 +16,7 @@ from aiotfrec._format.images import codec as image_codec
 from aiotfrec._format.images.crops import DRAWS, boxes_of
 
 from pictures import JPEG_KINDS, coordinates, damaged, encoded, jpeg, scene
-from support import ID, ROOT
+from support import ID, ROOT, python
 
 TRAINING = {"crop": RandomCrop(), "flip": True}
 
@@ -196,7 +197,7 @@ def test_random_choices_need_their_source():
     [
         (lambda: ImageFeature(crop=CenterCrop()), "crop needs a size"),
         (lambda: ImageFeature((8, 8), crop=RandomCrop), "crop must be"),
-        (lambda: ImageFeature((8, 8), resample="bicubic"), "resample"),
+        (lambda: ImageFeature((8, 8), resample="lanczos"), "resample"),
         (lambda: RandomCrop(224), "area"),
         (lambda: RandomCrop(area=(0.5, 2)), "area"),
         (lambda: RandomCrop(ratio=(2, 1)), "ratio"),
@@ -256,3 +257,90 @@ def test_several_images_in_one_feature_point_to_decode_images(tmp_path, argument
     paths = aiotfrec.write_shards(tmp_path / "train", [{"frames": [encoded(scene(2, 2))] * 3}])
     with pytest.raises(DecodeError, match=r'VarLenFeature\("bytes"\).*decode_images'):
         list(aiotfrec.stream(paths, **{argument: {"frames": ImageFeature()}}))
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "progressive", "grey", "PNG"])
+@pytest.mark.parametrize("size", [(224, 224), (37, 19), (500, 700)])
+def test_bicubic_is_pillows(kind, size):
+    value = encoded(scene(375, 500)) if kind == "PNG" else jpeg(scene(375, 500) // 128 * 255, kind)
+    expected = Image.open(io.BytesIO(value)).convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC)
+    difference = decode_images(value, ImageFeature(size, resample="bicubic")).astype(int) - expected
+    assert np.abs(difference).max() <= 1 and np.abs(difference).mean() < 0.01
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("normalize", [None, (0.5, 2), "each"])
+@pytest.mark.parametrize("size", [None, (21, 35)])
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", "I;16"])
+def test_normalize_and_channels_first(mode, size, normalize, channels_first):
+    values = [
+        jpeg(scene(40, 50), "grey" if mode in ("L", "I;16") else "4:2:0"),
+        encoded(scene(40, 50), mode="L"),
+    ]
+    plain = ImageFeature(size, mode, crop=size and RandomCrop(), flip=True)
+    expected = decode_images(values, plain, np.random.default_rng(0))
+    if normalize == "each":
+        normalize = np.linspace([0.1, 0.2], [0.7, 0.5], expected.shape[-1]).T
+    ready = dataclasses.replace(plain, normalize=normalize, channels_first=channels_first)
+    if normalize is not None:
+        expected = ((expected / np.iinfo(expected.dtype).max - normalize[0]) / normalize[1]).astype(
+            np.float32
+        )
+    got = decode_images(values, ready, np.random.default_rng(0))
+    assert (got.dtype, got.flags.c_contiguous) == (expected.dtype, True)
+    np.testing.assert_allclose(got, expected.transpose(0, 3, 1, 2) if channels_first else expected, atol=2e-6)
+    assert eval(repr(ready), vars(aiotfrec)) == ready
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"normalize": True}, "must be .mean, std."),
+        ({"normalize": ([0.5, 0.5], 1)}, "one number or 3"),
+        ({"normalize": (0.5, 0)}, "above 0"),
+        ({"normalize": (127.5, 127.5)}, "by 255"),
+        ({"normalize": (0, 1), "mode": "P"}, "indices"),
+        ({"channels_first": "yes"}, "channels_first"),
+    ],
+)
+def test_wrong_forms_are_named(options, problem):
+    with pytest.raises(ValueError, match=problem):
+        ImageFeature(**options)
+
+
+@pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+def test_each_channel_is_resized_by_itself(mode, resample):
+    pixels = np.dstack([scene(30, 40)[..., : len(mode) - 1], scene(30, 40)[..., 0] // 100])
+    alone = [
+        decode_images(encoded(band), ImageFeature((9, 11), "L", resample=resample))
+        for band in pixels.transpose(2, 0, 1)
+    ]
+    assert np.array_equal(
+        decode_images(encoded(pixels), ImageFeature((9, 11), mode, resample=resample)), np.dstack(alone)
+    )
+
+
+def test_bicubic_does_not_wrap_sixteen_bits():
+    edge = np.repeat(np.uint16([[0, 0xFFFF]]), 4, axis=1)
+    row = decode_images(encoded(edge), ImageFeature((1, 32), "I;16", resample="bicubic")).ravel().astype(int)
+    assert (np.diff(row) >= 0).all() and (row[0], row[-1]) == (0, 0xFFFF)
+
+
+def test_a_mask_of_one_bit():
+    mask = scene(8, 8)[..., 0] > 150
+    assert np.array_equal(decode_images(encoded(mask), ImageFeature(mode="P"))[..., 0], mask.view(np.uint8))
+
+
+@pytest.mark.parametrize("shape", [(1 << 21, 1), (1, 1 << 21)])
+def test_a_thin_image_takes_little_memory_and_keeps_its_levels(shape, tmp_path):
+    ramp = (np.arange(1 << 21) >> 13).astype(np.uint8).reshape(shape)
+    (tmp_path / "thin.png").write_bytes(encoded(ramp))
+    code = f"""
+import aiotfrec, re
+value = open({str(tmp_path / "thin.png")!r}, "rb").read()
+image = aiotfrec.decode_images(value, aiotfrec.ImageFeature((256, 256)))
+print(*image.diagonal()[0], re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    *levels, peak_kib = map(int, python("-c", code).stdout.split())
+    assert (levels, peak_kib < 400_000) == (list(range(256)), True)

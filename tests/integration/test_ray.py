@@ -90,7 +90,7 @@ def test_the_trainers_page_and_the_adapters_signatures(ray, need, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     pages.run(pages.NEEDS_FRAMEWORKS, tmp_path)
     assert pages.listed_api("aiotfrec.torch", "aiotfrec.ray", "aiotfrec.jax") == pages.actual_api(
-        "aiotfrec.torch", "aiotfrec.ray"
+        "aiotfrec.torch", "aiotfrec.ray", "aiotfrec.jax"
     )
 
 

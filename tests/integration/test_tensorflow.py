@@ -6,12 +6,14 @@ import random
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import aiotfrec
 from aiotfrec import DecodeError, FixedLenFeature, Ragged
 from aiotfrec._format.decode import decoder as decode
 
 import conformance
+from pictures import encoded
 from servers import TOOLS
 from support import flat, python, settle
 
@@ -205,3 +207,44 @@ async def test_queue_scripts_give_tf1s_results(tf, seed, reserve):
             assert len(got) == len(expected) if reserve and isinstance(got, list) else got == expected
             size = ours.size()
             assert size == session.run(theirs.size())
+
+
+def images_that_pillow_reads_otherwise():
+    pixels = np.random.default_rng(0).integers(1, 255, (8, 9, 4), np.uint8)
+    inks = encoded(Image.frombytes("CMYK", (9, 8), pixels.tobytes()), "JPEG", quality=100)
+    marker, indexed = inks.index(b"\xff\xee"), Image.fromarray(pixels[..., :3]).quantize(4)
+    return {
+        "CMYK": (inks, "RGB"),
+        "CMYK without Adobe's marker": (inks[:marker] + inks[marker + 16 :], "RGB"),
+        "a transparent GIF": (encoded(indexed, "GIF", transparency=2), "RGB"),
+        "a transparent PNG": (encoded(indexed, transparency=2), "RGBA"),
+        "a BMP with alpha": (encoded(pixels, "BMP"), "RGBA"),
+        "a BMP without": (encoded(pixels[..., :3], "BMP"), "RGBA"),
+        "one bit": (encoded(pixels[..., 0] > 99), "L"),
+    }
+
+
+@pytest.mark.parametrize("case", images_that_pillow_reads_otherwise())
+def test_images_have_tensorflows_pixels(tf, case):
+    value, mode = images_that_pillow_reads_otherwise()[case]
+    if "CMYK" in case:
+        theirs = tf.io.decode_jpeg(value, 3, dct_method="INTEGER_ACCURATE")
+    else:
+        theirs = tf.io.decode_image(value, len(mode), expand_animations=False)
+    ours = aiotfrec.decode_images(value, aiotfrec.ImageFeature(mode=mode))
+    assert np.abs(ours.astype(int) - theirs.numpy()).max() <= ("CMYK" in case)
+
+
+def test_tensors_of_bfloat16(tf, need, tmp_path):
+    torch, values = need.module("torch"), tf.constant([[1.5, -2, 3e38]], tf.bfloat16)
+    listed = tf.make_tensor_proto(1.5, tf.bfloat16, [1, 3]).SerializeToString()
+    files = aiotfrec.write_shards(
+        tmp_path / "t", [{"x": tf.io.serialize_tensor(values).numpy()}, {"x": listed}]
+    )
+    for dtype in (need.module("ml_dtypes").bfloat16, tf.bfloat16, "bfloat16"):
+        features = {"x": aiotfrec.TensorFeature([1, 3], dtype)}
+        (batch,) = aiotfrec.stream(files, features, shuffle=False, pad_remainder=True, batch_size=3)
+        assert same(batch["x"], tf.stack([values, 0 * values + 1.5, 0 * values * 0]).numpy())
+    (tensors,) = aiotfrec.torch.TFRecordLoader(files, features, filter=lambda batch: batch["x"][:, 0, 1] < 0)
+    assert (tensors["x"].dtype, tensors["x"][0, 0, :2].tolist()) == (torch.bfloat16, [1.5, -2])
+    assert "TensorFeature([1, 3], 'bfloat16')" in python("-m", "aiotfrec", "inspect", *files).stdout

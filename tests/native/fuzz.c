@@ -175,8 +175,9 @@ static void fuzz_resize(const uint8_t *parameters, tfr_span input) {
     if (!height) return;
     tfr_axis x = {width, 1 + parameters[3] % 24, parameters[6] / 1024.0f, (float)width - parameters[5] / 512.0f, parameters[3] & 64};
     tfr_axis y = {height, 1 + parameters[4] % 24, parameters[5] / 1024.0f, (float)height - parameters[6] / 512.0f, false};
-    uint8_t *out = exact(x.to * y.to * channels);
-    bool done = tfr_resize(input.data + input.size % (width * step), width * step, step, out, channels, x, y);
+    tfr_form form = {channels, parameters[4] & 32, parameters[4] & 64, parameters[4] & 128, {1, 2, 3, 4}, {0, -1, 1, 9}};
+    void *out = malloc(x.to * y.to * channels * (form.floats ? sizeof(float) : 1));
+    bool done = tfr_resize(input.data + input.size % (width * step), width * step, step, out, &form, x, y);
     assert(done);
     free(out);
 }

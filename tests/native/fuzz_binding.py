@@ -43,11 +43,14 @@ def check_pixels():
     if not components or width * height > 1 << 20:
         return 0
     box, size = some_box(width, height), (rng.randint(1, 20), rng.randint(1, 20))
-    out, done = np.empty((1, *size, 3), np.uint8), np.empty(1, bool)
-    turbo.decode((value,), np.array([box]), out, out.shape[1:], done)
+    cubic, planar, floats = (rng.random() < 0.5 for _ in range(3))
+    out = np.empty((1, 3, *size) if planar else (1, *size, 3), np.float32 if floats else np.uint8)
+    done, factors = np.empty(1, bool), np.float32([1, 1, 1, 0, 0, 0] * floats).tobytes()
+    turbo.decode((value,), np.array([box]), out, (*size, 3), (cubic, planar, factors), done)
+    out, resample = np.moveaxis(out, 1, 3) if planar else out, "bicubic" if cubic else "bilinear"
     if done[0]:
         (folder / "last.jpg").write_bytes(value)
-        expected = decode_image(lambda image: to_pixels(image, "RGB", size, box), value)
+        expected = decode_image(lambda image: to_pixels(image, "RGB", size, box, resample), value)
         assert np.abs(out[0] - expected.astype(int)).mean() < 2, (box, size, folder / "last.jpg")
     return int(done[0])
 
@@ -65,7 +68,9 @@ def call_wrongly():
     with contextlib.suppress(TypeError, ValueError):
         turbo.probe(files, np.empty((count, 3), np.int64))
     with contextlib.suppress(TypeError, ValueError):
-        turbo.decode(files, boxes, np.empty(18 * count, np.uint8), shape, np.empty(count, bool))
+        form = number(), number(), bytes(rng.choice([0, 0, 8, 24, 24, 25, 64]))
+        out = np.empty(rng.choice([18, 72]) * count + 1, np.uint8)[rng.randrange(2) :]
+        turbo.decode(files, boxes, out, shape, form, np.empty(count, bool))
 
 
 end, tried, decoded = time.monotonic() + seconds, 0, 0

@@ -18,9 +18,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         tfr_jpeg_box box = {left, top, 1 + (header.width - left) * p[2] / 255, 1 + (header.height - top) * p[3] / 255,
                             1 << p[4] % 4, p[4] & 4};
         size_t width = 1 + p[5] % 40, height = 1 + p[6] % 40, channels = p[7] & 1 ? 1 : 3;
-        uint8_t *out = malloc(width * height * channels);
+        tfr_form form = {channels, p[7] & 2, p[7] & 4, p[7] & 8, {1, 2, 3}, {0, -1, 1}};
+        void *out = malloc(width * height * channels * (form.floats ? sizeof(float) : 1));
         tfr_jpeg_scratch scratch = {0};
-        bool done = tfr_jpeg_decode(file, box, out, width, height, channels, &scratch);
+        bool done = tfr_jpeg_decode(file, box, out, width, height, &form, &scratch);
         assert(!done || (left + box.width <= header.width && top + box.height <= header.height));
         free(out), free(scratch.data);
     }

@@ -1,6 +1,10 @@
-"""Removing an image's metadata. No pixel depends on it, but Pillow refuses some that others overlook."""
+"""An image's headers. No pixel depends on its metadata, but Pillow refuses some that others overlook."""
+
+import re
 
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_PNG_MODES = {0: "L", 3: "P", 4: "LA", 6: "RGBA"}  # by colour type
+_JPEG_FRAME = re.compile(rb"\xff[\xc0-\xc2]\0.\x08....(?P<components>.)", re.S)
 _JPEG_SCAN, _JPEG_APPLICATION, _JPEG_COMMENT = 0xDA, range(0xE0, 0xF0), 0xFE
 # These two say which colour space the pixels are in, if they have at least this length.
 _JPEG_COLOUR_SEGMENTS = {b"\xe0JFIF\0": 16, b"\xeeAdobe": 14}
@@ -34,3 +38,16 @@ def _bare_jpeg(value: bytes) -> bytes:
             kept.append(value[at : at + 2 + length])
         at += 2 + length
     return b"".join([*kept, value[at:]])
+
+
+def stored_mode(value: bytes) -> tuple[str | None, bytes]:
+    """Return the mode that keeps all of a PNG or JPEG, if there is one, and its palette."""
+    if value.startswith(b"\xff\xd8"):
+        frame = _JPEG_FRAME.search(_bare_jpeg(value))
+        return "L" if frame and frame["components"] == b"\1" else "RGB", b""
+    depth, colour_type = value[24:26].ljust(2)
+    if depth == 16:
+        return "I;16" if colour_type == 0 else None, b""
+    start = (bare := _bare_png(value)).find(b"PLTE", 33) + 4
+    palette = bare[start : start + int.from_bytes(bare[start - 8 : start - 4])] if colour_type == 3 else b""
+    return _PNG_MODES.get(colour_type, "RGB"), palette

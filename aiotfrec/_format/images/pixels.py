@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 1 << 26  # A small file can claim a huge image.
+_LONG_SIDE = 1 << 15  # A side of twice this is first shrunk by averaging.
 # By the names of Pillow's plugins. Going through `Image.open` would let a record pick any of its parsers.
 _FORMATS = re.compile(
     rb"(?P<Png>\x89PNG)|(?P<Jpeg>\xff\xd8)|(?P<Bmp>BM)|(?P<Gif>GIF8)|(?P<WebP>RIFF.{4}WEBP)", re.S
@@ -72,7 +73,7 @@ def to_pixels(
     mode: str,
     size: tuple[int, int] | None = None,
     box: Box | None = None,
-    nearest: bool = False,
+    resample: str = "bilinear",
 ) -> Array:
     """Return `[height, width, channels]`: with a `size`, of the `box` or else of the whole image."""
     left, top, width, height, scale, mirrored = box or Box(0, 0, *image.size)
@@ -81,22 +82,41 @@ def to_pixels(
         scale = 1
     x, y = left // scale, top // scale
     touched = x, y, -(-(left + width) // scale), -(-(top + height) // scale)
+    image = _as_stored(image, mode)
     image = _in_mode(image if touched == (0, 0, *image.size) else image.crop(touched), mode)
     inside = left / scale - x, top / scale - y, (left + width) / scale - x, (top + height) / scale - y
     if size is None:
         pixels = np.array(image)
-    elif nearest or mode == "P":  # A palette's indices cannot be blended.
+    elif resample == "nearest" or mode == "P":  # A palette's indices cannot be blended.
         rows, columns = (
             (2 * np.arange(new) + 1) * old // (2 * new)
             for new, old in zip(size, image.size[::-1], strict=True)
         )
         pixels = np.asarray(image)[rows[:, None], columns]
     else:
-        pixels = _resized(image, size, inside)
+        pixels = _resized(image, size, inside, resample == "bicubic")
     pixels = pixels.reshape(*pixels.shape[:2], -1)
     if mode == "I;16":
-        pixels = np.rint(pixels).astype(np.uint16)
+        pixels = np.rint(pixels).clip(0, 0xFFFF).astype(np.uint16)
     return np.ascontiguousarray(pixels[:, ::-1]) if mirrored else pixels
+
+
+def _as_stored(image: "Image", mode: str) -> "Image":
+    """Where Pillow reads a file otherwise than TensorFlow, follow TensorFlow."""
+    from PIL import Image, ImageChops
+
+    if image.mode == "CMYK" and "adobe" not in image.info:  # Only Adobe's programs store the inks inverted.
+        return ImageChops.invert(image)
+    if (
+        image.format == "GIF" and mode != "P" and "transparency" in image.info
+    ):  # Those pixels are never drawn.
+        drawn, blank = image.convert("RGBA"), Image.new("RGBA", image.size)
+        return Image.composite(drawn, blank, drawn) if mode != "I;16" else image
+    if image.format == "BMP" and mode in ("RGBA", "LA"):
+        _, _, start, (layout, *rows) = image.tile[0]  # type: ignore[attr-defined]
+        if layout == "BGRX" and not image.info.get("compression"):  # Pillow takes its alpha for padding.
+            return Image.frombytes("RGBA", image.size, image.fp.getvalue()[start:], "raw", "BGRA", *rows)  # type: ignore[attr-defined]
+    return image
 
 
 def _in_mode(image: "Image", mode: str) -> "Image":
@@ -105,6 +125,8 @@ def _in_mode(image: "Image", mode: str) -> "Image":
 
     deep = image.mode.startswith("I")
     if mode == "P":
+        if image.mode == "1":
+            return image.convert("L").point([0] * 255 + [1])
         if image.mode not in ("P", "L"):
             raise BadValueError(
                 f'mode "P" needs an image with a palette, or a grey one, but this is {image.mode}'
@@ -123,23 +145,28 @@ def _in_mode(image: "Image", mode: str) -> "Image":
     return image if image.mode == mode else image.convert(mode)
 
 
-def _resized(image: "Image", size: tuple[int, int], box: tuple[float, float, float, float]) -> Array:
+def _resized(image: "Image", size: tuple[int, int], box: tuple[float, ...], cubic: bool) -> Array:
     from PIL.Image import Resampling
 
-    if (
-        backend == "native"
-        and image.mode in ("L", "RGB")
-        and image.size != size[::-1]
-        and max(image.size) < 1 << 24
-    ):
+    if image.mode in (
+        "LA",
+        "RGBA",
+    ):  # Pillow would weigh the colours by the last channel, which may be a depth.
+        return np.dstack([_resized(band, size, box, cubic) for band in image.split()])
+    # The first pass makes as many rows as the image has, and the filter as many weights as it is long.
+    x, y = (max(old // max(_LONG_SIDE, 16 * new), 1) for old, new in zip(image.size, size[::-1], strict=True))
+    if x * y > 1:
+        image = image.reduce((x, y))
+    left, top, right, bottom = box[0] / x, box[1] / y, box[2] / x, box[3] / y
+    if backend == "native" and image.mode != "F" and image.size != size[::-1] and max(image.size) < 1 << 24:
         # Pillow's resize takes longer than its decoding. Ours gives the same pixels with vector code.
         pixels = np.empty((*size, len(image.mode)), np.uint8)
-        kernels.resize(_lend(image), pixels, image.size, size[::-1], box)
+        kernels.resize(_lend(image), pixels, image.size, size[::-1], (left, top, right, bottom), cubic)
         return pixels
     # Across, then down, as the native one goes. Pillow's own order depends on its version.
-    left, top, right, bottom = box
-    image = image.resize((size[1], image.height), Resampling.BILINEAR, (left, 0, right, image.height))
-    return np.asarray(image.resize(size[::-1], Resampling.BILINEAR, (0, top, size[1], bottom)))
+    method = Resampling.BICUBIC if cubic else Resampling.BILINEAR
+    image = image.resize((size[1], image.height), method, (left, 0, right, image.height))
+    return np.asarray(image.resize(size[::-1], method, (0, top, size[1], bottom)))
 
 
 def _lend(image: "Image") -> object:

@@ -6,8 +6,6 @@
 
 #include <jpeglib.h>
 
-#include "../resize.h"
-
 enum { SOF0 = 0xC0, SOF1, SOF2, DHT = 0xC4, RST0 = 0xD0, RST7 = 0xD7, SOI, EOI, SOS, DQT, DRI = 0xDD, APP0 = 0xE0,
        APP15 = 0xEF, COM = 0xFE };
 
@@ -91,15 +89,15 @@ static bool is_inside(int64_t start, int64_t size, JDIMENSION whole) {
     return start >= 0 && size > 0 && size <= (int64_t)whole - start;
 }
 
-static bool decode_box(struct jpeg_decompress_struct *info, tfr_span file, tfr_jpeg_box box, uint8_t *out, size_t width,
-                       size_t height, size_t channels, tfr_jpeg_scratch *scratch) {
+static bool decode_box(struct jpeg_decompress_struct *info, tfr_span file, tfr_jpeg_box box, void *out, size_t width,
+                       size_t height, const tfr_form *form, tfr_jpeg_scratch *scratch) {
     jpeg_create_decompress(info);
     jpeg_mem_src(info, file.data, (unsigned long)file.size);
     jpeg_read_header(info, TRUE);
     if (!is_inside(box.left, box.width, info->image_width) || !is_inside(box.top, box.height, info->image_height))
         return false;
     if (!has_usual_sampling(info)) return false;
-    info->out_color_space = channels == 1 ? JCS_GRAYSCALE : JCS_EXT_RGBX;
+    info->out_color_space = form->channels == 1 ? JCS_GRAYSCALE : JCS_EXT_RGBX;
     info->scale_num = 1, info->scale_denom = (unsigned)box.scale;
     jpeg_start_decompress(info);
     if (!has_all_scans(info)) return false;
@@ -125,17 +123,17 @@ static bool decode_box(struct jpeg_decompress_struct *info, tfr_span file, tfr_j
         for (size_t i = 0; i < wanted; i++) rows[i] = scratch->data + (row + i) * stride;
         if (!(count = jpeg_read_scanlines(info, rows, (JDIMENSION)wanted))) return false;
     }
-    return tfr_resize(scratch->data + (left - first) * step, stride, step, out, channels, x, y);
+    return tfr_resize(scratch->data + (left - first) * step, stride, step, out, form, x, y);
 }
 
-bool tfr_jpeg_decode(tfr_span file, tfr_jpeg_box box, uint8_t *out, size_t width, size_t height, size_t channels,
+bool tfr_jpeg_decode(tfr_span file, tfr_jpeg_box box, void *out, size_t width, size_t height, const tfr_form *form,
                      tfr_jpeg_scratch *scratch) {
     if (box.scale != 1 && box.scale != 2 && box.scale != 4 && box.scale != 8) return false;
     errors handler;
     struct jpeg_decompress_struct info = {.err = jpeg_std_error(&handler.manager)};
     handler.manager.error_exit = give_up, handler.manager.emit_message = on_message;
     volatile bool done = false;
-    if (!setjmp(handler.escape)) done = decode_box(&info, file, box, out, width, height, channels, scratch);
+    if (!setjmp(handler.escape)) done = decode_box(&info, file, box, out, width, height, form, scratch);
     jpeg_destroy_decompress(&info);
     return done;
 }

@@ -6,7 +6,7 @@
 #ifndef TFR_JPEG_DECODE_H
 #define TFR_JPEG_DECODE_H
 
-#include "../common.h"
+#include "../resize.h"
 
 typedef struct {
     int64_t width, height, components;
@@ -32,13 +32,13 @@ typedef struct {
     size_t size;
 } tfr_jpeg_scratch;
 
-/* Decode a box, and resize it to `out[height][width][channels]`, with 1 or 3 channels.
+/* Decode a box, and resize it into `out`, in a `form` of 1 or 3 channels.
  *
  * Input:    untrusted, the box too. The width and height are positive.
  * Returns:  false, with `out` in any state, if the box does not fit, memory ran out, the sampling is
  *           unusual, or libjpeg had any complaint or would have to guess at coefficients.
  */
-bool tfr_jpeg_decode(tfr_span file, tfr_jpeg_box box, uint8_t *out, size_t width, size_t height, size_t channels,
+bool tfr_jpeg_decode(tfr_span file, tfr_jpeg_box box, void *out, size_t width, size_t height, const tfr_form *form,
                      tfr_jpeg_scratch *scratch);
 
 #endif

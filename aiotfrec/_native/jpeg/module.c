@@ -50,11 +50,19 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *files, *result = NULL;
     Py_buffer boxes, out, done;
     Py_ssize_t height, width, channels;
-    if (!PyArg_ParseTuple(args, "O!y*w*(nnn)w*", &PyTuple_Type, &files, &boxes, &out, &height, &width, &channels, &done))
+    Py_ssize_t factor_bytes;
+    const char *factors;
+    int cubic, planar;
+    if (!PyArg_ParseTuple(args, "O!y*w*(nnn)(ppy#)w*", &PyTuple_Type, &files, &boxes, &out, &height, &width, &channels, &cubic,
+                          &planar, &factors, &factor_bytes, &done))
         return NULL;
+    tfr_form form = {.channels = (size_t)channels, .cubic = cubic, .planar = planar, .floats = factor_bytes > 0};
     size_t count = (size_t)PyTuple_Size(files);
     bool valid = height > 0 && height < 1 << 24 && width > 0 && width < 1 << 24 && (channels == 1 || channels == 3);
-    size_t image_bytes = valid ? (size_t)height * (size_t)width * (size_t)channels : 1;
+    size_t level_bytes = form.floats ? sizeof(float) : 1, each = form.floats ? form.channels * sizeof(float) : 0;
+    valid = valid && (size_t)factor_bytes == 2 * each && (uintptr_t)out.buf % level_bytes == 0;
+    if (valid) memcpy(form.scales, factors, each), memcpy(form.offsets, factors + each, each);
+    size_t image_bytes = valid ? (size_t)height * (size_t)width * form.channels * level_bytes : 1;
     tfr_span *spans = NULL;
     if (!valid || (size_t)boxes.len != count * sizeof(tfr_jpeg_box) || (size_t)done.len != count ||
         (size_t)out.len / image_bytes != count) {
@@ -66,7 +74,7 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
             tfr_jpeg_box box;
             memcpy(&box, (const char *)boxes.buf + i * sizeof box, sizeof box);
             ((uint8_t *)done.buf)[i] = tfr_jpeg_decode(spans[i], box, (uint8_t *)out.buf + i * image_bytes, (size_t)width,
-                                                       (size_t)height, (size_t)channels, &scratch);
+                                                       (size_t)height, &form, &scratch);
         }
         free(scratch.data);
         Py_END_ALLOW_THREADS

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._cores import check_fits_memory
 from ..._io.context import IOContext
+from ..._listing.names import listed
 from ..._order.row_state import MixPosition, lowest_epoch
 from ..._rows.bucketed import BATCH, BatchLayout
 from ..._rows.columns import Columns, PadValues, batches_of, join, part_of, value_bytes
@@ -36,7 +37,10 @@ class RowBatchPosition:
         return self.positions.after(self.stop)
 
     def __str__(self) -> str:
-        return f"batch {self.step} (epoch {self.epoch})"
+        files = listed(self.positions.paths(), str)
+        return (
+            f"batch {self.step} (epoch {self.epoch}), from among {files}; origin=True tells each row's record"
+        )
 
 
 async def cut_row_batches(

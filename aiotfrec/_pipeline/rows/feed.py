@@ -1,7 +1,7 @@
 """One source's rows as the mix stage sees them: a line to take from, which ends, fails or goes on."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Span(NamedTuple):
     position_after: Callable[[int], RowPosition]
     first: int
     rows: int
+    paths: Mapping[int, list[str]]
 
 
 class SharedColumns:
@@ -98,7 +99,7 @@ class Feed:
             item, first = self._items[0], self._taken
             count = min(rows, item.rows - first)
             parts.append(item.columns if count == item.rows else part_of(item.columns, first, first + count))
-            spans.append(Span(item.epoch, item.position_after, first, count))
+            spans.append(Span(item.epoch, item.position_after, first, count, item.paths))
             rows, self._taken = rows - count, (first + count) % item.rows
             if not self._taken:
                 self._items.popleft()

@@ -36,6 +36,7 @@ class Group:
     lease: Lease  # of `Memory.row_groups`
     pads: PadValues = field(default_factory=dict)
     parts: list[Columns] = field(default_factory=list)
+    paths: dict[int, list[str]] = field(default_factory=dict)
     records: int = 0
     size: GroupSize = GroupSize(0, 0, 0)  # noqa: RUF009
     origin: tuple[int, ...] = ()  # of its first row, which seeds its order
@@ -63,6 +64,7 @@ class Group:
             self.origin, self.pads = self.origin or item.by_record.origin_of(start), item.pads
             checksums = filter(None, item.by_record.after_rows(stop).records.checksums)
             self.digest = key(item.epoch, *item.by_record.origin_of(stop - 1), *checksums) >> 32
+            self.paths |= item.paths
             self.parts.append(part := part_of(item.columns, start, stop))
             if pack and (tokens := tokens_of(pack, part)).any():
                 self.tokens, self.idle = self.tokens + tokens, 0
@@ -155,6 +157,7 @@ async def drain_groups(
             count, leases = stop - start, (group.lease,) * (stop == total)
             io.metrics.count_packed(*rows.cells(start, stop))
             batch = RowBatch(group.epoch, {}, {}, count, count * row_bytes, 0, partial(after, start), leases)
+            batch.paths = group.paths
             await outbox.put(
                 (batch, io.workers.decode.submit(rows.take, start, stop, io.memory.arrays.empty))
             )

@@ -234,7 +234,17 @@ class RowMaker:
             columns = columns | {(FILE,): paths, (RECORD,): numbers}
             columns |= source_column(self._mixed_as, rows) if self._mixed_as and self._bucket else {}
         return RowBatch(
-            item.epoch, columns, self._pads, rows, size, records, by_record.after_rows, (), by_record
+            item.epoch,
+            columns,
+            self._pads,
+            rows,
+            size,
+            records,
+            by_record.after_rows,
+            (),
+            by_record,
+            0,
+            item.positions.path_lists(),
         )
 
     def _describe(self, positions: PositionMap, places: Ints) -> str:

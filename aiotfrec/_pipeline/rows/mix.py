@@ -42,6 +42,14 @@ class MixMap:
                 left -= span.rows
         return latest
 
+    def paths(self) -> list[str]:
+        """Return the files that the block's rows, and those just before, may come from."""
+        spans = [
+            *(span for spans in self.spans.values() for span in spans),
+            *(span for span, _ in self.before.values()),
+        ]
+        return list(dict.fromkeys(path for span in spans for paths in span.paths.values() for path in paths))
+
     def after(self, rows: int) -> MixPosition:
         return _moved(self.start, self.latest(rows))
 
