@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from ._tasks.runner import QueueRunner
     from ._writer import AsyncTFRecordWriter, TFRecordWriter, awrite_shards, write_shards
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncShardWriter",

@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 from bucket import serving
 from hypothesis import HealthCheck, settings
@@ -9,7 +11,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """Each test has an index cache of its own."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex  # `mktemp` lists all earlier ones.
+    folder.mkdir(parents=True)
     monkeypatch.setenv("AIOTFREC_CACHE_DIR", str(folder))
     return folder
 
