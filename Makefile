@@ -19,20 +19,25 @@ THREAD_TESTS := $(patsubst %,tests/%.py,test_threads test_buffers format/test_co
 # Where the two back ends have code of their own. `make test PORTABLE_TESTS=tests` runs all on both.
 PORTABLE_TESTS ?= tests/format $(patsubst %,tests/%.py,test_arrow test_tfds order/test_golden rows/test_bucket rows/test_pack \
 	$(addprefix stream/test_,batches damage inference) $(addprefix storage/test_,fast_verify faults reads writing writing_rows))
+UNIT := $(RUN) -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+MARKS ?= not exhaustive
 FUZZ_SECONDS ?= 60
 FUZZ_SEED ?= 10
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.14t
 FREE_THREADED ?= python3.14t
 
-.PHONY: demo test test-free-threaded test-adapters dist test-wheel test-integration test-storage test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-live bench-rows bench-tables clean
+.PHONY: demo test test-exhaustive test-free-threaded test-adapters dist test-wheel test-integration test-storage test-trainers test-oracles lint sanitize fuzz fuzz-jobs fuzz-jpeg bench bench-against bench-mount bench-trainers bench-limits bench-live bench-rows bench-tables clean
 
 demo: $(VENV)/.demo
 	$(RUN) examples/demo.py $(DATA)
 
 # Without a compiler the first run, too, is on the portable back end.
 test: $(VENV)/.test
-	AIOTFREC_BACKEND=$(if $(CI),native) $(RUN) -m pytest -q -n auto --maxprocesses 4
-	AIOTFREC_BACKEND=portable $(RUN) -m pytest -q -n auto --maxprocesses 4 $(PORTABLE_TESTS)
+	AIOTFREC_BACKEND=$(if $(CI),native) $(UNIT) -m '$(MARKS)'
+	AIOTFREC_BACKEND=portable $(UNIT) -m '$(MARKS)' $(PORTABLE_TESTS)
+
+test-exhaustive:
+	$(MAKE) test MARKS=exhaustive
 
 # A short run without the GIL; `test-wheel` makes the whole one. These extensions have file names of their own.
 test-free-threaded:

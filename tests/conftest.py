@@ -1,3 +1,4 @@
+import gc
 import uuid
 
 import pytest
@@ -6,6 +7,11 @@ from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the collected tests out of each later `gc.collect()`."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

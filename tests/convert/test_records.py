@@ -227,6 +227,7 @@ def test_a_shuffle_through_scratch_files_mixes_all_of_the_data(monkeypatch):
 
 
 @pytest.mark.parametrize(("record_bytes", "records"), [(0, 15_000), (1000, 450), (1_200_000, 1)])
+@pytest.mark.exhaustive
 def test_memory_and_descriptors_are_bounded(monkeypatch, record_bytes, records):
     monkeypatch.setattr(shuffle, "_MEMORY_BYTES", 1 << 20)
     batch = batch_of([bytes(record_bytes)] * records)
@@ -278,6 +279,7 @@ for line in sys.stdin:
 
 
 @pytest.mark.parametrize("layout", ["--shards=3", "--max-bytes=20000"])
+@pytest.mark.exhaustive
 def test_a_kill_at_any_point_leaves_no_set_that_looks_whole(convert, tmp_path, layout):
     old, new = (list(shuffled([batch_of(PAYLOADS)], seed)) for seed in (1, 2))
     command = [sys.executable, "-c", KILLER, "convert", "in", "out/t", layout, "--shuffle=2"]

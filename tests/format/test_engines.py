@@ -72,6 +72,7 @@ def plain(column):
 @pytest.mark.skipif(aiotfrec.backend != "native", reason="it needs both decoders")
 @settings(max_examples=1500)
 @given(specs(False), st.none() | specs(True), st.lists(records(), max_size=3), st.booleans(), BATCHINGS)
+@pytest.mark.exhaustive
 def test_native_equals_portable(features, sequence_features, some, concatenate, batching):
     some = [*some, b"".join(some)] if concatenate else some
     results = []

@@ -73,6 +73,7 @@ def test_head_plus_tail_is_the_whole(
 
 @settings(max_examples=120)
 @given(COUNTS, PADDINGS, COMPRESSIONS, SHUFFLES, SUBSETS, st.sampled_from([None, True, False]), st.data())
+@pytest.mark.exhaustive
 def test_world_sizes_may_change_again_and_again(
     scratch, counts, padding, compression, shuffle, subset, even, data
 ):

@@ -172,6 +172,7 @@ def test_an_unindexed_plain_stream_resumes_on_any_world_size(tmp_path, shuffle, 
 
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("epochs", [None, 3])
+@pytest.mark.exhaustive
 def test_a_state_does_not_grow_as_ranks_drift_apart(tmp_path, indexed, epochs):
     files, sizes = make_files(tmp_path, [2] * 8), []
     options = {"filter": lambda batch: batch["id"] >= 0, "indexed": indexed, "epochs": None}

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -236,6 +237,7 @@ def test_resume_is_exact_whatever_the_limits_and_the_batch_size(case, world_size
 
 @settings(max_examples=EXAMPLES)
 @given(cases(), st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data())
+@pytest.mark.exhaustive
 def test_no_row_is_lost_or_repeated_as_ranks_and_sources_come_and_go(case, world_sizes, data):
     some_weights = st.dictionaries(
         st.sampled_from(list(case.sources)), st.sampled_from([1, 4, 0]), min_size=1
@@ -288,6 +290,7 @@ def epochs_named(value):
 
 @settings(max_examples=EXAMPLES // 3)
 @given(cases(PACKED, names="a"), st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data())
+@pytest.mark.exhaustive
 def test_groups_that_outlast_their_epochs_lose_and_repeat_no_row(case, world_sizes, data):
     """An endless run is at last given an end, after all the epochs that it has begun."""
     assume(case.expected() and case.options["shuffle"])

@@ -92,6 +92,7 @@ def test_unshuffled_packed_rows_come_in_the_order_of_their_first_rows(tmp_path, 
 
 @pytest.mark.parametrize("indexed", [True, False])
 @pytest.mark.parametrize("world_size", [1, 32, 512])
+@pytest.mark.exhaustive
 def test_a_small_source_keeps_its_share_of_tokens(tmp_path, world_size, indexed):
     big, small = (
         Source(

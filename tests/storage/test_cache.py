@@ -134,6 +134,7 @@ HARMS = {
 @pytest.mark.parametrize(
     "options", [{}, {"on_corrupt": "skip"}, {"shuffle": SHUFFLE, "indexed": True, "on_corrupt": "skip"}]
 )
+@pytest.mark.exhaustive
 def test_damaged_pieces_are_fetched_again(store, urls, folder, cache, harm, options):
     expected, chance = ids(urls, cache=folder, limits=SMALL, **options), random.Random(harm)
     for share in (1, 0.2):
@@ -155,6 +156,7 @@ def test_damaged_pieces_are_fetched_again(store, urls, folder, cache, harm, opti
 @pytest.mark.parametrize(
     "options", [{}, {"indexed": True}, {"shuffle": SHUFFLE}, {"shuffle": SHUFFLE, "indexed": True}]
 )
+@pytest.mark.exhaustive
 def test_jobs_read_the_pieces_and_give_back_what_is_missing_or_damaged(
     tmp_path, folder, monkeypatch, options, padding
 ):
@@ -264,6 +266,7 @@ def test_the_folder_may_be_deleted_at_any_time(urls, folder):
     assert got == ALL * 2
 
 
+@pytest.mark.exhaustive
 def test_four_processes_share_it_and_kills_leave_nothing_that_matters(store, files, urls, folder):
     def start(rank, epochs):
         call = [sys.executable, "-c", RANK, json.dumps([urls, str(folder), rank, epochs])]

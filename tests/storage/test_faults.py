@@ -183,6 +183,7 @@ def test_slow_storage_gets_many_reads_at_once_across_files(tmp_path, monkeypatch
     assert 20 <= max(most) <= 40
 
 
+@pytest.mark.exhaustive
 async def test_1000_rounds_of_trouble(tmp_path, monkeypatch):
     paths = make_files(tmp_path, [25, 0, 40, 15], padding=700, compression=["none", "none", "gzip"])
     variants = [

@@ -100,6 +100,7 @@ def test_snappy_and_lz4_are_named(tmp_path, payloads):
             ids(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_header_is_not_taken_for_a_codec():
     for length in (*range(300), *range(512, 1 << 17, 256)):
         for bit in range(64):

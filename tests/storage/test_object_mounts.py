@@ -99,6 +99,7 @@ def handles(tmp_path, monkeypatch, files):
 @pytest.mark.parametrize(
     "limits", [LIMITS, Limits(buffer_bytes=256 * KIB, readers=1)], ids=["roomy", "tight"]
 )
+@pytest.mark.exhaustive
 def test_each_handle_is_read_in_order_and_the_order_is_a_disks(files, monkeypatch, request, options, limits):
     aiotfrec.count(files)
     on_disk = stream(files, ID, epochs=2, **options)

@@ -20,6 +20,7 @@ from support import ids, python, wait_until
 
 
 @pytest.mark.parametrize(("place", "seed"), [("disk", 1), ("mount", 2), ("url", 3), ("store", 4)])
+@pytest.mark.exhaustive
 def test_a_reader_gets_one_whole_set_or_an_error_whatever_befalls_two_writers(tmp_path, place, seed):
     seen = json.loads(python(Path(__file__).with_name("race_with_faults.py"), tmp_path, place, seed).stdout)
     assert seen.keys() >= {"0", "2", "-9", "whole"}

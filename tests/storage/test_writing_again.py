@@ -31,6 +31,7 @@ def shards_in(folder):
 @pytest.mark.parametrize(
     ("place", "count"), [("disk", 3), ("mount", 3), ("url", 3), ("store", 3), ("mount", 2), ("store", 1)]
 )
+@pytest.mark.exhaustive
 def test_no_kill_or_error_mixes_two_sets(tmp_path, place, count):
     python(Path(__file__).with_name("rewrite_with_faults.py"), tmp_path, place, count)
     old, new, seen = set(map(framed, OLD)), set(map(framed, NEW[:count])), set()
@@ -142,6 +143,7 @@ def interrupt_at(point):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.exhaustive
 def test_ctrl_c_at_any_line_leaves_one_set_and_no_hidden_file(url, monkeypatch, count):
     monkeypatch.setattr(os, "fsync", int)
     write_shards(f"{url}/train", NEW[:count], count, index=True)

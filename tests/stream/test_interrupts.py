@@ -42,6 +42,7 @@ def interrupted_at(point, source):
 
 @pytest.mark.parametrize("transform", [None, dict, unchanged], ids=["none", "plain", "coroutine"])
 @pytest.mark.parametrize("taken", [0, 1, 2])
+@pytest.mark.exhaustive
 def test_ctrl_c_at_any_point_of_next_loses_nothing(tmp_path, transform, taken):
     paths = make_files(tmp_path, [8])
     whole, before = batches(paths, **OPTIONS), baseline()

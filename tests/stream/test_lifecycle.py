@@ -23,6 +23,7 @@ async def idle(batch):
 
 
 @pytest.mark.parametrize("way", ["break", "cancel", "raise"])
+@pytest.mark.exhaustive
 async def test_200_rounds_leave_nothing_behind(files, way, caplog, capfd):
     before, tasks = baseline(), asyncio.all_tasks()
     caplog.clear()

@@ -115,6 +115,7 @@ class Watch:
     shuffle=st.sampled_from([False, Shuffle(window_bytes=300_000)]),
     indexed=st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_the_memory_handed_out_stays_within_the_budget(
     tmp_path_factory, kind, lengths, batch_size, prefetch, shuffle, indexed
 ):

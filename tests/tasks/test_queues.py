@@ -137,6 +137,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     "new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"]
 )
+@pytest.mark.exhaustive
 def test_against_a_plain_list(new_loop):
     run_state_machine_as_test(lambda: Machine(new_loop))
 
