@@ -1,6 +1,8 @@
 # Each target sets up what it needs in a virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
+# Hundreds of tests start a Python, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 RUN := $(BIN)/python
 NATIVE := aiotfrec/_native
