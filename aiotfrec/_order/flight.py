@@ -40,10 +40,11 @@ def split_flight(saved: Any, needs: dict[str, Any]) -> tuple[Any, Flight | None]
     if not any(isinstance(state, Mapping) and "in_flight" in state for state in states):
         return saved, None
     newest, flights = zip(*map(_split, states), strict=True)
+    as_given = list(newest) if isinstance(saved, Sequence) else newest[0]
     rank, world_size = needs["shard"]
     if (own := flights[rank if len(flights) == world_size else 0]).needs.get("shard") == needs["shard"]:
         check_order(own.needs, needs if own else {}, "this stream, with batches in flight,")
-        return list(newest) if isinstance(saved, Sequence) else newest[0], Flight(needs, own.reruns)
+        return as_given, Flight(needs, own.reruns)
     if any(flights):
         raise ValueError(
             f"the state has batches in flight on (rank, world size) {tuple(own.needs['shard'])}, so it "
@@ -53,7 +54,7 @@ def split_flight(saved: Any, needs: dict[str, Any]) -> tuple[Any, Flight | None]
         raise ValueError(
             "with ordered=False, other ranks may have had batches in flight; pass the list of all states"
         )
-    return list(newest) if isinstance(saved, Sequence) else newest[0], None
+    return as_given, None
 
 
 def _split(saved: Any) -> tuple[dict[str, Any], Flight]:

@@ -21,11 +21,8 @@ _LEFT_OUT = ("intact", None), ("checksums", ()), ("taken", None)
 
 def as_json(value: Any) -> Any:
     if isinstance(value, Shares):
-        files, value = (
-            value.files,
-            value._asdict() | ({"start": value.epoch} if value.start == Position(value.epoch) else {}),
-        )
-        value = {name: item for name, item in value.items() if name != "files" or files}
+        fields = value._asdict() | ({"start": value.epoch} if value.start == Position(value.epoch) else {})
+        value = {name: item for name, item in fields.items() if name != "files" or item}
     elif isinstance(value, Position | Backlog):
         value = {name: item for name, item in vars(value).items() if (name, item) not in _LEFT_OUT}
     elif isinstance(value, RoundFiles):

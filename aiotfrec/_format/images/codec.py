@@ -72,18 +72,14 @@ class ImageCodec(Codec):
 
 def image_codec(feature: ImageFeature) -> ImageCodec:
     require_pillow()
-    dtype: np.dtype[Any]
-    dtype, factors = np.dtype(np.uint16 if feature.mode == "I;16" else np.uint8), None
+    dtype: np.dtype[Any] = np.dtype(np.uint16 if feature.mode == "I;16" else np.uint8)
+    factors = None
     if feature.normalize:
         mean, std = (np.broadcast_to(part, IMAGE_MODES[feature.mode]) for part in feature.normalize)
-        dtype, factors = (
-            np.dtype(np.float32),
-            np.array([1 / np.iinfo(dtype).max / std, -mean / std], np.float32),
-        )
-    decode, shape = (
-        partial(decode_image, partial(_pixels, feature, factors, None)),
-        feature.size and shape_of(feature, feature.size),
-    )
+        factors = np.array([1 / np.iinfo(dtype).max / std, -mean / std], np.float32)
+        dtype = factors.dtype
+    decode = partial(decode_image, partial(_pixels, feature, factors, None))
+    shape = feature.size and shape_of(feature, feature.size)
     return ImageCodec(
         decode, shape, dtype, slow=True, draws=needs_draws(feature), feature=feature, factors=factors
     )

@@ -3,7 +3,7 @@
 import re
 
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-_PNG_MODES = {0: "L", 3: "P", 4: "LA", 6: "RGBA"}  # by colour type
+_PNG_MODES = {0: "L", 4: "LA", 6: "RGBA"}  # by colour type
 _JPEG_FRAME = re.compile(rb"\xff[\xc0-\xc2]\0.\x08....(?P<components>.)", re.S)
 _JPEG_SCAN, _JPEG_APPLICATION, _JPEG_COMMENT = 0xDA, range(0xE0, 0xF0), 0xFE
 # These two say which colour space the pixels are in, if they have at least this length.
@@ -48,6 +48,8 @@ def stored_mode(value: bytes) -> tuple[str | None, bytes]:
     depth, colour_type = value[24:26].ljust(2)
     if depth == 16:
         return "I;16" if colour_type == 0 else None, b""
-    start = (bare := _bare_png(value)).find(b"PLTE", 33) + 4
-    palette = bare[start : start + int.from_bytes(bare[start - 8 : start - 4])] if colour_type == 3 else b""
-    return _PNG_MODES.get(colour_type, "RGB"), palette
+    if colour_type != 3:
+        return _PNG_MODES.get(colour_type, "RGB"), b""
+    bare = _bare_png(value)
+    start = bare.find(b"PLTE", 33) + 4
+    return "P", bare[start : start + int.from_bytes(bare[start - 8 : start - 4])]

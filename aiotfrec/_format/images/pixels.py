@@ -107,11 +107,9 @@ def _as_stored(image: "Image", mode: str) -> "Image":
 
     if image.mode == "CMYK" and "adobe" not in image.info:  # Only Adobe's programs store the inks inverted.
         return ImageChops.invert(image)
-    if (
-        image.format == "GIF" and mode != "P" and "transparency" in image.info
-    ):  # Those pixels are never drawn.
-        drawn, blank = image.convert("RGBA"), Image.new("RGBA", image.size)
-        return Image.composite(drawn, blank, drawn) if mode != "I;16" else image
+    if image.format == "GIF" and mode not in ("P", "I;16") and "transparency" in image.info:
+        drawn = image.convert("RGBA")  # Its transparent pixels are never drawn.
+        return Image.composite(drawn, Image.new("RGBA", image.size), drawn)
     if image.format == "BMP" and mode in ("RGBA", "LA"):
         _, _, start, (layout, *rows) = image.tile[0]  # type: ignore[attr-defined]
         if layout == "BGRX" and not image.info.get("compression"):  # Pillow takes its alpha for padding.
@@ -148,10 +146,8 @@ def _in_mode(image: "Image", mode: str) -> "Image":
 def _resized(image: "Image", size: tuple[int, int], box: tuple[float, ...], cubic: bool) -> Array:
     from PIL.Image import Resampling
 
-    if image.mode in (
-        "LA",
-        "RGBA",
-    ):  # Pillow would weigh the colours by the last channel, which may be a depth.
+    # Pillow would weigh the colours by the last channel, which may be a depth.
+    if image.mode in ("LA", "RGBA"):
         return np.dstack([_resized(band, size, box, cubic) for band in image.split()])
     # The first pass makes as many rows as the image has, and the filter as many weights as it is long.
     x, y = (max(old // max(_LONG_SIDE, 16 * new), 1) for old, new in zip(image.size, size[::-1], strict=True))

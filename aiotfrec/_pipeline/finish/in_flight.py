@@ -77,10 +77,8 @@ class FlightLog:
         if start := self._starts.pop(batch.step, None):
             self._before, self._rows_before = _Point(batch.step, start), 0
         if is_due := batch.step >= self._first_new or batch.step in self._in_flight:
-            self._in_flight[batch.step], self._rows[batch.step] = (
-                self._before,
-                batch.records - self._rows_before,
-            )
+            self._in_flight[batch.step] = self._before
+            self._rows[batch.step] = batch.records - self._rows_before
         self._before, self._rows_before = _Point(batch.step + 1, batch), batch.records
         return is_due
 
@@ -88,10 +86,8 @@ class FlightLog:
         del self._in_flight[batch.step]
         if batch.step >= self._newest.step:
             self._newest = _Point(batch.step + 1, batch)
-        self._results, self._rows_received = (
-            self._results + 1,
-            self._rows_received + self._rows.pop(batch.step),
-        )
+        self._results += 1
+        self._rows_received += self._rows.pop(batch.step)
         return Landing(
             self._results - 1, self._rows_received, batch.epoch, self._newest, self._in_flight.copy(), []
         )
